@@ -1,0 +1,42 @@
+"""Every private name of torch that the reference relies on."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
+
+_HOOK_KINDS = ("step", "state_dict", "load_state_dict")
+
+
+def create_hook_tables(optimizer: torch.optim.Optimizer) -> None:
+    """Give the inherited `register_*_hook` methods somewhere to write."""
+    for kind in _HOOK_KINDS:
+        for moment in ("pre", "post"):
+            setattr(optimizer, f"_optimizer_{kind}_{moment}_hooks", OrderedDict())
+
+
+def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def ddp_ignore_list(module: nn.Module) -> Iterable[str]:
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def set_ddp_ignore_list(module: nn.Module, names: list[str]) -> None:
+    module._ddp_params_and_buffers_to_ignore = names  # type: ignore[assignment]
+
+
+def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
+    """Like `setattr`, which however takes no tensor that is part of a graph."""
+    module._parameters[name] = value  # type: ignore[assignment]
+
+
+def waited(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a collective that may still be under way."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

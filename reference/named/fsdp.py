@@ -1,0 +1,32 @@
+"""Translation between the model's own names and the flat shards of `FullyShardedDataParallel`. Both are collective."""
+
+from typing import Any, TypeGuard
+
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.optim import Optimizer
+
+from .names import Names
+
+
+def manages(module: nn.Module | None) -> TypeGuard[FullyShardedDataParallel]:
+    return isinstance(module, FullyShardedDataParallel)
+
+
+def save(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    checkpoint = FullyShardedDataParallel.optim_state_dict(module, optimizer)
+    for group in checkpoint.get("param_groups", ()):  # with rank0_only, the other ranks get an empty dict
+        group["params"] = sorted(group["params"])
+    return checkpoint
+
+
+def localise(module: nn.Module, optimizer: Optimizer, names: Names, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """This rank's part of the checkpoint, under the names that the optimizer was given."""
+    numbered = FullyShardedDataParallel.optim_state_dict_to_load(module, optimizer, checkpoint)
+    name = [names.first[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+    return {
+        "state": {name[number]: state for number, state in numbered["state"].items()},
+        "param_groups": [
+            {**group, "params": [name[number] for number in group["params"]]} for group in numbered["param_groups"]
+        ],
+    }
