@@ -1,0 +1,1 @@
+"""The clauses, and what runs them. Importing this package alone is cheap: it does not import torch."""

@@ -1,0 +1,28 @@
+"""Every private name of torch that the suite relies on."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+from torch.distributed._composable.replicate import replicate as replicate
+from torch.distributed._shard import sharded_tensor as sharded_tensor
+from torch.distributed._shard import sharding_spec as sharding_spec
+from torch.distributed.optim import _NamedOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+NamedOptimizer: Any = _NamedOptimizer
+ShardedTensor = sharded_tensor.ShardedTensor
+
+
+def set_ignore_list(module: nn.Module, names: Iterable[str]) -> None:
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, list(names))
+
+
+def fuse_optimizer(ddp: DistributedDataParallel, key: type, **options: Any) -> None:
+    ddp._register_fused_optim(key, **options)
+
+
+def forget_compilations() -> None:
+    torch._dynamo.reset()

@@ -1,0 +1,1 @@
+"""Bundled implementations. Each module here is one: `torch_dcp.py` is `--impl torch-dcp`."""

@@ -1,0 +1,88 @@
+"""A case is plain data. That one fact lets it be sent to ranks, stored in a reproducer, and shrunk."""
+
+import dataclasses
+import types
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+from .errors import UsageError
+
+CaseT = TypeVar("CaseT")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Every field has a default, which is its simplest value.
+
+    Stored cases leave defaults out, so a field's name and default are part of the reproducer format.
+    """
+
+    seed: int = 0
+
+    def fits(self, world_size: int) -> bool:
+        """Whether the case can run on so many ranks."""
+        return True
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def to_data(value: Any) -> Any:
+    """Python literals, without the fields that have their default."""
+    if dataclasses.is_dataclass(value):
+        values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: to_data(item) for field, item in values if item != _default(field)}
+    return [to_data(item) for item in value] if isinstance(value, list) else value
+
+
+def from_data(kind: Any, data: Any) -> Any:
+    if isinstance(kind, types.UnionType):
+        return None if data is None else from_data(get_args(kind)[0], data)
+    if get_origin(kind) is list:
+        return [from_data(get_args(kind)[0], item) for item in data]
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return data
+    hints = get_type_hints(kind)
+    if unknown := data.keys() - hints.keys():
+        raise UsageError(f"a {kind.__name__} has no field {sorted(unknown)}, only {sorted(hints)}")
+    return kind(**{name: from_data(hints[name], item) for name, item in data.items()})
+
+
+def simpler(value: CaseT) -> Iterator[CaseT]:
+    """Variants with one thing less: the boldest cuts first."""
+    if isinstance(value, list):
+        yield from _shorter(value)  # type: ignore[misc]
+    elif isinstance(value, dict):
+        yield from ({key: item for key, item in value.items() if key != gone} for gone in value)  # type: ignore[misc]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = [field for field in dataclasses.fields(value) if getattr(value, field.name) != _default(field)]
+        for field in changed:
+            if not field.metadata.get("fixed"):
+                yield dataclasses.replace(value, **{field.name: _default(field)})
+        for field in changed:
+            for item in simpler(getattr(value, field.name)):
+                yield dataclasses.replace(value, **{field.name: item})
+            if field.metadata.get("count") and (count := getattr(value, field.name)) > 1:
+                yield from (dataclasses.replace(value, **{field.name: less}) for less in (count // 2, count - 1))
+
+
+def _shorter(items: list[Any]) -> Iterator[list[Any]]:
+    if len(items) > 3:
+        yield items[: len(items) // 2]
+        yield items[len(items) // 2 :]
+    for index in reversed(range(len(items))):
+        yield items[:index] + items[index + 1 :]
+    for index, item in enumerate(items):
+        for variant in simpler(item):
+            yield [*items[:index], variant, *items[index + 1 :]]
+
+
+def fixed(default: Any) -> Any:
+    """A field that shrinking leaves alone, because the rest of the case depends on it."""
+    return dataclasses.field(default=default, metadata={"fixed": True})
+
+
+def count(default: int) -> Any:
+    """A field that shrinking may lower, down to 1."""
+    return dataclasses.field(default=default, metadata={"count": True, "fixed": True})

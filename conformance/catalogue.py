@@ -1,0 +1,33 @@
+"""All the clauses, and the selection of some."""
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from . import functional, named, replicate  # noqa: F401  (importing them registers their clauses)
+from .clause import REGISTERED, Clause
+from .errors import UsageError
+from .implementation import PARTS
+
+CLAUSES: dict[str, Clause] = {
+    clause.id: clause
+    for clause in sorted(REGISTERED.values(), key=lambda clause: (list(PARTS).index(clause.part), clause.level))
+}
+
+
+def find(id: str) -> Clause:
+    if id not in CLAUSES:
+        (nearest,) = difflib.get_close_matches(id, CLAUSES, n=1, cutoff=0)
+        raise UsageError(f"there is no clause {id!r}: the nearest is {nearest!r}")
+    return CLAUSES[id]
+
+
+def select(parts: Iterable[str] = PARTS, level: str = "strict", only: Iterable[str] = ()) -> list[Clause]:
+    """The clauses of these parts, up to this level, that match any of the globs."""
+    return [
+        clause
+        for clause in CLAUSES.values()
+        if clause.part in parts
+        and clause.level in ("core", level)
+        and any(fnmatchcase(clause.id, glob) for glob in only or ["*"])
+    ]

@@ -1,0 +1,42 @@
+"""A clause is written once: its id, level, requirement, pinned cases and check."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from .case import Case
+
+Level = Literal["core", "strict"]
+Check = TypeVar("Check", bound=Callable[[Any, Any], None])
+
+_PART_BY_PREFIX = {"named": "named_optimizer", "functional": "functional", "replicate": "replicate"}
+
+
+@dataclass(frozen=True)
+class Clause:
+    id: str
+    level: Level
+    requirement: str
+    pinned: Sequence[Case]
+    on_ranks: bool
+    check: Callable[[Any, Any], None]
+
+    @property
+    def part(self) -> str:
+        return _PART_BY_PREFIX[self.id.partition(".")[0]]
+
+
+REGISTERED: dict[str, Clause] = {}
+
+
+def clause(id: str, level: Level, *pinned: Case, on_ranks: bool = False) -> Callable[[Check], Check]:
+    """Register a check `(subject, case)`. Its docstring is the requirement. Every `replicate` clause runs on ranks."""
+
+    def register(check: Check) -> Check:
+        assert id not in REGISTERED, f"{id} is defined twice"
+        requirement = " ".join((inspect.getdoc(check) or "").split())
+        REGISTERED[id] = Clause(id, level, requirement, pinned, on_ranks or id.startswith("replicate."), check)
+        return check
+
+    return register

@@ -1,0 +1,49 @@
+"""The ways in which a check or a run ends early."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["mismatch", "error", "hang", "crash"]
+KINDS: tuple[Kind, ...] = ("mismatch", "error", "hang", "crash")
+
+
+class UsageError(Exception):
+    """The user asked for something that makes no sense, or the implementation cannot be loaded. Exit 2."""
+
+
+class CannotRun(Exception):
+    """Something asked for could not run, through no fault of the implementation. Exit 3."""
+
+
+class Inapplicable(Exception):
+    """The trusted side rejects this case, so it says nothing about the implementation."""
+
+
+class Mismatch(AssertionError):
+    """The implementation did something other than the clause requires.
+
+    `errors` holds (error, tolerance) for each step, where the difference is numeric.
+    """
+
+    def __init__(self, message: str, errors: list[tuple[float, float]] | None = None) -> None:
+        super().__init__(message)
+        self.errors = errors or []
+
+
+@dataclass
+class Failure:
+    """What went wrong on one rank, as plain data. `details` is a stack, and the tail of the rank's output."""
+
+    kind: Kind
+    message: str
+    rank: int = 0
+    details: str = ""
+    errors: list[tuple[float, float]] = field(default_factory=list)
+
+
+class RankFailed(Exception):
+    """A function that ran on ranks did not return on all of them."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(f"rank {failure.rank}: {failure.kind}: {failure.message}\n{failure.details}".rstrip())
+        self.failure = failure

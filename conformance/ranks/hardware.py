@@ -1,0 +1,102 @@
+"""A worker's device and process group."""
+
+import os
+import platform
+import socket
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from ..errors import UsageError
+from .launcher import Placement, Rendezvous
+
+_device = torch.device("cpu")
+# The supervisor decides what a hang is. A collective that gave up first would turn it into an error.
+_NEVER = timedelta(days=1)
+
+
+def current_device() -> torch.device:
+    """The device of the rank that calls this."""
+    return _device
+
+
+def survey(device_type: str) -> dict[str, Any]:
+    """What this machine offers for a device type. `cards` is empty for the CPU, and where there is none."""
+    try:
+        kind = torch.device(device_type)
+    except RuntimeError:
+        raise UsageError(f"torch knows no device {device_type!r}: try cpu or cuda") from None
+    if kind.index is not None:
+        raise UsageError(f"--device takes a type, as {kind.type}: each rank picks its own card")
+    accelerator = torch.accelerator.current_accelerator()
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == kind.type else 0
+    cards = [_card(kind, index) for index in range(count)]
+    return {
+        "host": socket.gethostname(),
+        "cards": cards,
+        "backend": dist.Backend.default_device_backend_map.get(kind.type),
+        "backends": [name for name in dist.Backend.backend_list if dist.is_backend_available(name)],
+        "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
+    }
+
+
+def _card(kind: torch.device, index: int) -> dict[str, str]:
+    properties = torch.get_device_module(kind).get_device_properties(index)
+    return {"name": properties.name, "id": str(getattr(properties, "uuid", f"{socket.gethostname()}:{index}"))}
+
+
+def take_device(placement: Placement, rank: int, local_rank: int) -> None:
+    global _device
+    torch.set_num_threads(1)
+    if placement.device == "cpu":
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if placement.shared:
+        # NCCL refuses two ranks on one card of one host, so each rank poses as a host of its own.
+        os.environ.update(NCCL_HOSTID=f"torchcert-{rank}", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+    _device = torch.device(placement.device, local_rank % torch.accelerator.device_count())
+    torch.accelerator.set_device_index(_device.index)
+    # Tolerances assume that equal inputs give equal local results, in the precision that the dtype says.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = False
+
+
+def join(placement: Placement, meeting: Rendezvous | None, rank: int, size: int) -> None:
+    """Leave the present process group, and enter a new one if there is a meeting."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    subgroup.cache_clear()
+    mesh.cache_clear()
+    if meeting is None:
+        return
+    store: dist.Store
+    if meeting.store is None:
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        store = dist.FileStore(meeting.name, size)
+    else:
+        store = dist.PrefixStore(meeting.name, dist.TCPStore(*meeting.store, is_master=False))
+    backend = placement.backend or dist.Backend.default_device_backend_map[placement.device]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+    # The first collective connects the ranks. If that fails, it must not look like the implementation's fault.
+    probe = torch.ones(1, device=_device)
+    dist.all_reduce(probe)
+    probe.item()
+
+
+@cache
+def subgroup(ranks: tuple[int, ...]) -> Any:
+    """Collective. Cached, because a group holds threads and sockets until the world ends."""
+    return dist.new_group(list(ranks), timeout=_NEVER)
+
+
+@cache
+def mesh(shape: tuple[int, ...], names: tuple[str, ...] | None = None) -> Any:
+    """Collective, and cached like `subgroup`."""
+    return init_device_mesh(_device.type, shape, mesh_dim_names=names)

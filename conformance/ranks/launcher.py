@@ -1,0 +1,51 @@
+"""The interface between a world and whatever starts its workers."""
+
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a run computes. `backend` None is the device's usual one. With `shared`, ranks may share a card."""
+
+    device: str = "cpu"
+    backend: str | None = None
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """How the ranks of one process group meet: in a file, or under a prefix in the store at (host, port)."""
+
+    name: str
+    store: tuple[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class Remains:
+    """What an ended worker left: how it ended, its last stack, and the tail of its output."""
+
+    status: str
+    stack: str = ""
+    output: str = ""
+
+
+class Worker(Protocol):
+    connection: Connection
+    local_rank: int
+
+    def record_stack(self) -> None:
+        """Have the worker write down where it is, for `end` to return."""
+
+    def end(self) -> Remains:
+        """Kill the worker and all that it started."""
+
+
+class Launcher(Protocol):
+    restartable: bool
+    """Whether a run can go on after a hang."""
+
+    def start(self, rank: int) -> Worker: ...
+
+    def rendezvous(self) -> Rendezvous: ...

@@ -1,0 +1,83 @@
+"""A process that imports torch once and forks a worker for each connection, in milliseconds.
+
+It ends all of its workers when its standard input closes, which happens however its owner dies.
+`multiprocessing`'s forkserver would not do: it imports the user's `__main__` again, and only its parent can use it.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+# Without these, every rank pays seconds at its first DDP or optimizer.
+PRELOADED = (
+    "conformance.ranks.worker",
+    "conformance.catalogue",
+    "reference",
+    "torch.distributed.tensor.parallel.ddp",
+)
+
+
+def serve(folder: Path, listener: socket.socket) -> None:
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()  # collections in the workers would otherwise copy every page
+    wakeup, alarm = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    workers: set[int] = set()
+    try:
+        while sys.stdin not in (ready := select.select([listener, wakeup, sys.stdin], [], [])[0]):
+            if wakeup in ready:
+                wakeup.recv(4096)
+                _reap(folder, workers)
+            if listener in ready:
+                with listener.accept()[0] as connection:
+                    workers.add(_fork(folder, connection, [listener, wakeup, alarm]))
+    finally:
+        for pid in workers:
+            _kill(pid)
+            os.waitpid(pid, 0)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _fork(folder: Path, connection: socket.socket, inherited: list[socket.socket]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for other in inherited:
+            other.close()
+        importlib.import_module("conformance.ranks.worker").serve(folder, connection.detach())
+    finally:
+        os._exit(0)
+
+
+def _reap(folder: Path, workers: set[int]) -> None:
+    for pid in list(workers):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            workers.remove(pid)
+            _kill(pid)  # its children, which would keep its connection open
+            (folder / "exit").write_text(str(os.waitstatus_to_exitcode(status)))
+            (folder / "exit").rename(folder / f"{pid}.exit")
+
+
+def _kill(pid: int) -> None:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+
+
+def main() -> None:
+    serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    os._exit(0)  # tearing torch down takes a second

@@ -1,0 +1,86 @@
+"""The loop inside a worker: receive a function, run it, and report how it went."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from ..errors import CannotRun, Failure, Inapplicable, Mismatch, UsageError
+from . import hardware  # noqa: F401  (imported before the fork)
+
+_PULSE_SECONDS = 0.5
+_IDLE_SHARE = 0.02
+_MOST_OUTPUT_BYTES = 1 << 20
+_MOST_CHARACTERS = 4000
+
+
+def serve(folder: Path, descriptor: int) -> None:
+    connection, pid = Connection(descriptor), os.getpid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    output = os.open(folder / f"{pid}.output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    stack = os.open(folder / f"{pid}.stack", os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=True)
+    connection.send(pid)
+
+    sending, running = threading.Lock(), threading.Event()
+    threading.Thread(target=_watch, args=(connection, sending, running, output), daemon=True).start()
+    while True:
+        try:
+            task = connection.recv_bytes()
+        except (EOFError, OSError):
+            return
+        os.ftruncate(output, 0)
+        running.set()
+        reply = _perform(task)
+        with sending:
+            running.clear()
+            connection.send_bytes(reply)
+
+
+def _perform(task: bytes) -> bytes:
+    reply: tuple[str, Any]
+    try:
+        return pickle.dumps(("returned", pickle.loads(task)()))
+    except (Inapplicable, CannotRun, UsageError) as error:
+        reply = ("raised", type(error)(str(error)))
+    except Mismatch as error:
+        reply = ("failed", Failure("mismatch", _shortened(str(error)), errors=error.errors))
+    except BaseException as error:
+        message = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
+        reply = ("failed", Failure("error", _shortened(message), details=_stack_of(error)))
+    return pickle.dumps(reply)
+
+
+def _stack_of(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    shown = [frame for frame in frames if not frame.filename.startswith("<frozen")][-6:]
+    place = traceback.format_exception_only(error)[:-1] if isinstance(error, SyntaxError) else []
+    return "".join([*traceback.format_list(shown), *place]).rstrip()[-_MOST_CHARACTERS:]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} ..."
+
+
+def _watch(connection: Connection, sending: threading.Lock, running: threading.Event, output: int) -> None:
+    """Tell the supervisor for how long a task has used no processor time, and keep a flood from filling the disk."""
+    idle = 0.0
+    while True:
+        before = time.process_time()
+        time.sleep(_PULSE_SECONDS)
+        resting = time.process_time() - before < _IDLE_SHARE * _PULSE_SECONDS
+        if os.fstat(output).st_size > _MOST_OUTPUT_BYTES:
+            os.ftruncate(output, 0)
+        with sending:
+            idle = idle + _PULSE_SECONDS if resting and running.is_set() else 0.0
+            if running.is_set():
+                connection.send(("idle", idle))

@@ -1,0 +1,186 @@
+"""A set of workers that is started once and reused, and the supervision of one function on them."""
+
+import atexit
+import contextlib
+import importlib
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
+
+from ..errors import CannotRun, Failure, RankFailed
+from .launcher import Launcher, Placement, Remains, Worker
+from .local import LocalLauncher
+
+Result = TypeVar("Result")
+
+_SETUP_SECONDS = 120
+_GRACE_SECONDS = 0.3  # for the peers of a rank that failed: they may be about to finish, or blocked for good
+_TASKS_PER_WORKER = 2000  # then it is replaced, so that a leak in the implementation or in torch stays bounded
+
+
+def _hardware(name: str, *args: Any) -> Any:
+    return getattr(importlib.import_module("conformance.ranks.hardware"), name)(*args)
+
+
+class World:
+    """Runs a function on the first `size` workers. Those that hang or die are replaced."""
+
+    def __init__(self, launcher: Launcher, placement: Placement | None = None) -> None:
+        self.launcher, self.placement = launcher, placement or Placement()
+        self._workers: dict[int, Worker] = {}
+        self._joined: int | None = None  # the size of the present process group; 1 if there is none
+        self._tasks = 0
+        self._prepared: dict[int, bytes] = {}
+
+    def run(
+        self,
+        function: Callable[[], Result],
+        size: int = 1,
+        timeout: float = 60,
+        *,
+        prepare: Callable[[], object] | None = None,
+        idle_timeout: float | None = None,
+    ) -> list[Result]:
+        """Each rank's result, or `RankFailed`. With more than one rank, `function` runs in a process group.
+
+        `prepare` runs once in each worker, off the clock. With `idle_timeout`, ranks that all rest for so long hang.
+        """
+        if self._tasks >= _TASKS_PER_WORKER:
+            self.close()
+        self._tasks += 1
+        try:
+            self._assemble(size, prepare)
+        except RankFailed as error:
+            raise CannotRun(f"the ranks could not be set up: {error}") from None
+        return self._supervise(dict.fromkeys(range(size), pickle.dumps(function)), timeout, idle_timeout)
+
+    def survey(self, ranks: Iterable[int] = (0,)) -> list[dict[str, Any]]:
+        """What the machine of each rank offers. It takes no device, so it works where there is none."""
+        with contextlib.closing(self):
+            self._workers |= {rank: self.launcher.start(rank) for rank in ranks if rank not in self._workers}
+            task = pickle.dumps(partial(_hardware, "survey", self.placement.device))
+            try:
+                return self._supervise(dict.fromkeys(ranks, task), _SETUP_SECONDS)
+            except RankFailed as error:
+                raise CannotRun(f"the hardware could not be examined: {error}") from None
+
+    def close(self) -> None:
+        self._end(list(self._workers))
+        self._tasks = 0
+
+    def _assemble(self, size: int, prepare: Callable[[], object] | None) -> None:
+        fresh = [rank for rank in range(size) if rank not in self._workers]
+        self._workers |= {rank: self.launcher.start(rank) for rank in fresh}
+        place = partial(_hardware, "take_device", self.placement)
+        self._set_up({rank: partial(place, rank, self._workers[rank].local_rank) for rank in fresh})
+        if prepare is not None:
+            task = pickle.dumps(prepare)
+            self._set_up({rank: prepare for rank in range(size) if self._prepared.get(rank) != task})
+            self._prepared |= dict.fromkeys(range(size), task)
+        if self._joined != size:
+            meeting = self.launcher.rendezvous() if size > 1 else None
+            join = partial(_hardware, "join", self.placement)
+            self._set_up({rank: partial(join, meeting if rank < size else None, rank, size) for rank in self._workers})
+            self._joined = size
+
+    def _set_up(self, functions: dict[int, Callable[[], object]]) -> None:
+        self._supervise({rank: pickle.dumps(function) for rank, function in functions.items()}, _SETUP_SECONDS)
+
+    def _supervise(self, tasks: dict[int, bytes], timeout: float, idle_timeout: float | None = None) -> list[Any]:
+        for rank, task in tasks.items():
+            with contextlib.suppress(OSError):  # a dead worker is noticed when it does not answer
+                self._workers[rank].connection.send_bytes(task)
+        replies, waited = self._collect(list(tasks), timeout, idle_timeout)
+        if len(replies) == len(tasks) and all(status == "returned" for status, _ in replies.values()):
+            return [replies[rank][1] for rank in tasks]
+
+        self._joined = None  # collectives may be left half done
+        silent = [rank for rank in tasks if rank not in replies]
+        dead = [rank for rank, (status, _) in sorted(replies.items()) if status == "died"]
+        troubled = [(rank, what) for rank, (status, what) in sorted(replies.items()) if status in ("failed", "raised")]
+        if not dead and not troubled:
+            raise RankFailed(_hang(self._end(silent, with_stack=True), waited, len(tasks)))
+        # Peers that finished may wait in the group's teardown for those that did not, so all of them go.
+        remains = self._end(list(tasks) if silent or dead else [])
+        if dead:
+            raise RankFailed(Failure("crash", f"the process {remains[dead[0]].status}", dead[0], _show(remains[dead[0]])))
+        rank, trouble = troubled[0]
+        if isinstance(trouble, Exception):
+            raise trouble
+        trouble.rank = rank
+        raise RankFailed(trouble)
+
+    def _collect(
+        self, ranks: list[int], timeout: float, idle_timeout: float | None
+    ) -> tuple[dict[int, tuple[str, Any]], float]:
+        """The replies that came in time, and the seconds that it took."""
+        start = time.monotonic()
+        deadline = start + timeout
+        pending = {self._workers[rank].connection: rank for rank in ranks}
+        replies: dict[int, tuple[str, Any]] = {}
+        idle = dict.fromkeys(ranks, 0.0)
+        while pending and (left := deadline - time.monotonic()) > 0:
+            for connection in wait(list(pending), left):
+                rank = pending[connection]  # type: ignore[index]
+                try:
+                    status, payload = connection.recv()  # type: ignore[union-attr]
+                except (EOFError, OSError):
+                    status, payload = "died", None
+                if status == "idle":
+                    idle[rank] = min(payload, time.monotonic() - start)
+                    continue
+                replies[pending.pop(connection)] = (status, payload)  # type: ignore[call-overload]
+                if status != "returned":
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            if idle_timeout and all(idle[rank] >= idle_timeout for rank in pending.values()):
+                break
+        return replies, time.monotonic() - start
+
+    def _end(self, ranks: list[int], with_stack: bool = False) -> dict[int, Remains]:
+        self._joined = None
+        for rank in ranks:
+            self._prepared.pop(rank, None)
+        if with_stack:  # ending one rank wakes its peers, so all stacks are taken first
+            for rank in ranks:
+                self._workers[rank].record_stack()
+        return {rank: self._workers.pop(rank).end() for rank in ranks}
+
+
+def _hang(remains: dict[int, Remains], waited: float, size: int) -> Failure:
+    # A rank outside torch.distributed is the likelier cause. The others only wait for it.
+    culprit = min(remains, key=lambda rank: "/torch/" in remains[rank].stack.partition("\n")[0])
+    who = f" from rank {', '.join(map(str, remains))} of {size}" if size > 1 else ""
+    order = sorted(remains, key=lambda rank: rank != culprit)
+    details = "\n".join(f"rank {rank}, innermost call first:\n{_show(remains[rank])}" for rank in order)
+    return Failure("hang", f"no answer{who} after {waited:.0f} s", culprit, details)
+
+
+def _show(remains: Remains) -> str:
+    return "\n".join(filter(None, [remains.stack, remains.output and f"its last output:\n{remains.output}"]))
+
+
+@cache
+def shared_launcher() -> LocalLauncher:
+    """One nursery for all the calls that a user's process makes."""
+    launcher = LocalLauncher()
+    atexit.register(launcher.close)
+    return launcher
+
+
+def _call_pickled(payload: bytes, path: list[str]) -> Any:
+    sys.path[:0] = [entry for entry in path if entry not in sys.path]
+    return pickle.loads(payload)()
+
+
+def run_on_ranks(
+    function: Callable[[], Result], world_size: int = 2, device: str = "cpu", timeout: float = 300
+) -> list[Result]:
+    """Run a user's own function, which may be a closure, on fresh local ranks."""
+    import cloudpickle  # certifying needs none of it
+
+    with contextlib.closing(World(shared_launcher(), Placement(device))) as world:
+        return world.run(partial(_call_pickled, cloudpickle.dumps(function), sys.path), world_size, timeout)
