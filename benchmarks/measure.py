@@ -1,0 +1,53 @@
+"""What runs in a worker: set one workload up, and take its memory and its times."""
+
+import gc
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from .catalogue import Workload
+from .contest import Call, Contest, Measurement, Settings
+from .memory import with_peak
+from .turns import time_in_turns
+
+_FIRST_CALLS = 3  # DDP rebuilds its buckets in the second step
+_TINY_ROUNDS = 2
+
+
+def measure(workload: Workload, settings: Settings) -> Measurement:
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(False)  # workers are set up for exact checks, and users train without this
+    contest: Contest = pkgutil.resolve_name(f"{__package__}.workloads.{workload.builder}")(
+        settings, *workload.arguments
+    )
+    calls, peaks = {}, {}
+    for name, set_up in contest.contenders.items():
+        if contest.memory == "life":
+            calls[name], peaks[name] = with_peak(partial(_warmed_up, set_up), settings.device)
+        else:
+            calls[name] = set_up()
+        if contest.memory == "call":
+            peaks[name] = with_peak(calls[name], settings.device)[1]  # doubles as the warm-up
+
+    def finish() -> None:
+        if settings.device == "cuda":
+            torch.cuda.synchronize()
+
+    def line_up() -> None:
+        if dist.is_initialized():
+            dist.barrier()
+        finish()
+
+    gc.freeze()  # or a sweep over every contender's objects is charged to whichever turn it falls in
+    rounds = settings.rounds or (_TINY_ROUNDS if settings.tiny else workload.rounds)
+    return Measurement(time_in_turns(calls, rounds, line_up, finish), peaks, contest.state_bytes, contest.facts)
+
+
+def _warmed_up(set_up: Callable[[], Call]) -> Call:
+    call = set_up()
+    for _ in range(_FIRST_CALLS):
+        call()
+    return call

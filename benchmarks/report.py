@@ -1,0 +1,43 @@
+"""Results as text and as JSON."""
+
+import statistics
+from dataclasses import asdict
+from typing import Any
+
+from .catalogue import OWN, Workload
+from .contest import Measurement
+from .figures import Figure, Ratio, time_ratios
+
+HEADING = f"{'':<20}{'contender':<16}{'median':>13}{'peak memory':>14}   implementation / contender [95% interval]"
+
+
+def describe(workload: Workload, measured: Measurement) -> str:
+    ratios = time_ratios(measured)
+    lines = []
+    for name in (OWN, *ratios):
+        label = workload.id if name == OWN else ""
+        median = f"{statistics.median(measured.seconds[name]) * 1e3:,.2f} ms"
+        peak = f"{measured.peak_bytes[name] / 2**20:,.2f} MiB" if name in measured.peak_bytes else "-"
+        lines.append(f"{label:<20}{name:<16}{median:>13}{peak:>14}   {_ratio(ratios[name]) if name in ratios else ''}")
+    if measured.facts:
+        lines.append(" " * 20 + ", ".join(f"{key}: {value}" for key, value in measured.facts.items()))
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def summarise(figures: list[Figure]) -> str:
+    lines = [f"{'figure':<27}{'against':<15}{'ratio':<28}target"]
+    for figure in figures:
+        outcome = "missed" if figure.exceeds(figure.target) else "met"
+        target = "" if figure.target is None else f"{figure.target:<6g}{outcome}"
+        gate = f"  OVER THE LIMIT of {figure.limit:g}" if figure.exceeds(figure.limit) else ""
+        lines.append(f"{figure.id:<27}{figure.against:<15}{_ratio(figure.ratio):<28}{target}{gate}".rstrip())
+    return "\n".join(lines)
+
+
+def as_data(measured: Measurement) -> dict[str, Any]:
+    return asdict(measured) | {"time_ratios": {name: asdict(ratio) for name, ratio in time_ratios(measured).items()}}
+
+
+def _ratio(ratio: Ratio) -> str:
+    spread = "" if ratio.low == ratio.high else f" [{ratio.low:.3f}, {ratio.high:.3f}]"
+    return f"{ratio.value:.3f}{spread}"

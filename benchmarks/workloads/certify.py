@@ -1,0 +1,45 @@
+"""The wall time of a whole `certify` command, against one test of the kind that it replaces."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from conformance.errors import CannotRun
+from conformance.implementation import ROOT
+
+from ..catalogue import OWN, UNIT
+from ..contest import Call, Contest, Settings
+
+
+def run(settings: Settings, profile: str) -> Contest:
+    if find_spec("expecttest") is None:
+        raise CannotRun("PyTorch's MultiProcessTestCase needs a package that is missing: pip install expecttest")
+    folder = settings.out / f"certificate-{profile}"
+    certificate = folder / "certificate.json"
+    command = [sys.executable, "-m", "conformance", "certify", "--impl", settings.impl, "--profile", profile]
+    command += ["--device", settings.device, "--report", str(folder)]
+    if settings.tiny:
+        command += ["--only", "*.step"]
+    # Taken now, before PyTorch's test harness and our own pytest session write to it.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
+    facts: dict[str, object] = {}
+
+    def certify() -> None:
+        certificate.unlink(missing_ok=True)
+        ended = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        # A failed certification ran to its end too, and its verdict is shown.
+        if ended.returncode not in (0, 1) or not certificate.exists():
+            raise CannotRun(f"certify exited with {ended.returncode}:\n{ended.stdout[-2000:].rstrip()}")
+        issued = json.loads(certificate.read_text())
+        facts["verdict"] = issued["verdict"]
+        facts.update({key: sum(clause[key] for clause in issued["clauses"]) for key in ("cases", "cases_on_ranks")})
+
+    return Contest({OWN: lambda: certify, UNIT: _unit}, memory=None, facts=facts)
+
+
+def _unit() -> Call:
+    from .two_rank_test import run_test  # off the clock: a test file pays for this import only once
+
+    return run_test

@@ -1,0 +1,101 @@
+"""A named optimizer's `step`, `load_state_dict` and `state_dict`. The baseline is the optimizer that it wraps."""
+
+import timeit
+from collections.abc import Callable
+from functools import partial
+
+from torch import nn
+from torch.optim import AdamW, Optimizer
+
+from conformance import implementation
+
+from ..catalogue import BASELINE, LINEAR, OWN, PYTORCH
+from ..contest import Call, Contest, Settings
+from .models import many_parameters, transformer_parameters
+
+Operation = Callable[[Optimizer], Call]
+
+_MOST_PARAMETERS = 100_000
+_TINY_SHRINK = 500
+_LONGEST_CALL_SECONDS = 60
+
+
+def step(settings: Settings) -> Contest:
+    # All step the same tensors, so that none is luckier in where they lie in memory.
+    parameters = transformer_parameters(settings)
+    return Contest({name: partial(_stepping, spec, parameters) for name, spec in _specs(settings).items()})
+
+
+def load(settings: Settings, count: int) -> Contest:
+    return _side_by_side(_loading, settings, count)
+
+
+def save(settings: Settings, count: int) -> Contest:
+    return _side_by_side(_saving, settings, count)
+
+
+def load_growth(settings: Settings) -> Contest:
+    return _growth(_loading, settings)
+
+
+def save_growth(settings: Settings) -> Contest:
+    return _growth(_saving, settings)
+
+
+def _stepping(spec: str | None, parameters: dict[str, nn.Parameter]) -> Call:
+    return _optimizer(spec, parameters).step
+
+
+def _saving(optimizer: Optimizer) -> Call:
+    return optimizer.state_dict
+
+
+def _loading(optimizer: Optimizer) -> Call:
+    checkpoint = optimizer.state_dict()
+    # Copying a tensor onto itself is free, so the checkpoint gets tensors of its own.
+    states = {name: {key: value.clone() for key, value in state.items()} for name, state in checkpoint["state"].items()}
+    return partial(optimizer.load_state_dict, {**checkpoint, "state": states})
+
+
+def _side_by_side(operation: Operation, settings: Settings, count: int) -> Contest:
+    count = _scaled(settings, count)
+    prepared = {name: _prepared(operation, spec, settings, count) for name, spec in _specs(settings).items()}
+    return _contest({name: call for name, (call, _) in prepared.items()}, prepared[BASELINE][1], count)
+
+
+def _growth(operation: Operation, settings: Settings) -> Contest:
+    """One optimizer of many parameters, against ten of a tenth each: 1 is linear, and 10 is quadratic."""
+    prepare = partial(_prepared, operation, settings.impl, settings)
+    count = _scaled(settings, _MOST_PARAMETERS)
+    small, medium = (min(timeit.repeat(prepare(count // part)[0], number=1, repeat=2)) for part in (100, 10))
+    if medium * (medium / small) > _LONGEST_CALL_SECONDS:
+        count //= 10  # a quadratic implementation would take an hour, and shows itself one size down too
+    whole, state_bytes = prepare(count)
+    tenths = [prepare(count // 10)[0] for _ in range(10)]  # one optimizer ten times over would stay in the cache
+    return _contest({OWN: whole, LINEAR: lambda: [tenth() for tenth in tenths]}, state_bytes, count)
+
+
+def _contest(calls: dict[str, Call], state_bytes: int, count: int) -> Contest:
+    ready = {name: partial(calls.__getitem__, name) for name in calls}
+    return Contest(dict(ready), "call", state_bytes, {"parameters": count})
+
+
+def _prepared(operation: Operation, spec: str | None, settings: Settings, count: int) -> tuple[Call, int]:
+    """The call on an optimizer that has state, and the bytes of that state."""
+    optimizer = _optimizer(spec, many_parameters(settings, count))
+    optimizer.step()
+    return operation(optimizer), sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+
+
+def _optimizer(spec: str | None, parameters: dict[str, nn.Parameter]) -> Optimizer:
+    if spec is None:
+        return AdamW(parameters.values(), lr=1e-3)
+    return implementation.load(spec).NamedOptimizer(parameters, AdamW, lr=1e-3)
+
+
+def _specs(settings: Settings) -> dict[str, str | None]:
+    return {OWN: settings.impl, PYTORCH: "torch", BASELINE: None}
+
+
+def _scaled(settings: Settings, count: int) -> int:
+    return count // _TINY_SHRINK if settings.tiny else count
