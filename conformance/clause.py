@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from .case import Case
+from .implementation import CLAUSE_PREFIXES
 
 Level = Literal["core", "strict"]
 Check = TypeVar("Check", bound=Callable[[Any, Any], None])
-
-_PART_BY_PREFIX = {"named": "named_optimizer", "functional": "functional", "replicate": "replicate"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Clause:
 
     @property
     def part(self) -> str:
-        return _PART_BY_PREFIX[self.id.partition(".")[0]]
+        return CLAUSE_PREFIXES[self.id.partition(".")[0]]
 
 
 REGISTERED: dict[str, Clause] = {}

@@ -117,12 +117,13 @@ class Closeness:
     def add(self, step: int, what: str, actual: Tensor | None, expected: Tensor | None, tolerance: Any) -> None:
         """One tensor at one step."""
         try:
-            if actual is None or expected is None:
+            if actual is None or expected is None or not (expected.is_floating_point() or expected.is_complex()):
                 return same(what, actual, expected)
             _same_form(what, actual, expected)
         except Mismatch as mismatch:
             return self._diverged(step, str(mismatch))
-        self.add_course(what, widen(actual)[None], widen(expected)[None], tolerance, first_step=step)
+        if actual.is_sparse or not torch.equal(actual, expected):
+            self.add_course(what, widen(actual)[None], widen(expected)[None], tolerance, first_step=step)
 
     def add_course(self, what: str, actual: Tensor, expected: Tensor, tolerance: Any, first_step: int = 1) -> None:
         """Widened tensors whose first dimension is the step. An infinite tolerance accepts anything, even NaN."""

@@ -19,6 +19,7 @@ PARTS = {
     "functional": ("functional_optim_map", "register_functional_optim", "as_functional_optim"),
     "replicate": ("replicate",),
 }
+CLAUSE_PREFIXES = {"named": "named_optimizer", "functional": "functional", "replicate": "replicate"}
 OWN_PACKAGES = ("reference", "conformance", "properties", "torchcert")
 ROOT = Path(__file__).resolve().parent.parent
 ADAPTERS = ROOT / "conformance" / "adapters"

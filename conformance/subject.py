@@ -1,6 +1,7 @@
 """What a check is given: the implementation, and the rank and device that it runs on."""
 
 import traceback
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ class Subject:
 
     def random(self, shape: Any, dtype: torch.dtype, *seed: object) -> torch.Tensor:
         """Normal numbers that depend on `seed` alone, whatever the device and the global generator."""
-        generator = torch.Generator().manual_seed(hash(repr(seed)) % 2**63)  # workers fix the hash seed
+        generator = torch.Generator().manual_seed(zlib.crc32(ascii(seed).encode()))
         wide = torch.complex128 if dtype.is_complex else torch.float64
         return torch.randn(tuple(shape), dtype=wide, generator=generator).to(self.device, dtype)
 

@@ -1,7 +1,6 @@
 """A worker's device and process group."""
 
 import os
-import platform
 import socket
 from datetime import timedelta
 from functools import cache
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import UsageError
 from .launcher import Placement, Rendezvous
@@ -17,6 +16,7 @@ from .launcher import Placement, Rendezvous
 _device = torch.device("cpu")
 # The supervisor decides what a hang is. A collective that gave up first would turn it into an error.
 _NEVER = timedelta(days=1)
+_NO_BACKENDS = ("undefined", "fake")
 
 
 def current_device() -> torch.device:
@@ -39,8 +39,10 @@ def survey(device_type: str) -> dict[str, Any]:
         "host": socket.gethostname(),
         "cards": cards,
         "backend": dist.Backend.default_device_backend_map.get(kind.type),
-        "backends": [name for name in dist.Backend.backend_list if dist.is_backend_available(name)],
-        "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
+        "backends": {
+            name: dist.is_backend_available(name) for name in dist.Backend.backend_list if name not in _NO_BACKENDS
+        },
+        "torch": str(torch.__version__),
     }
 
 
@@ -67,12 +69,16 @@ def take_device(placement: Placement, rank: int, local_rank: int) -> None:
     torch.backends.cudnn.benchmark = False
 
 
+def can_rejoin() -> bool:
+    """DTensor caches meshes for good, and would route a new world's collectives through an old one's groups."""
+    return not (mesh.cache_info().currsize or mesh_of.cache_info().currsize)
+
+
 def join(placement: Placement, meeting: Rendezvous | None, rank: int, size: int) -> None:
     """Leave the present process group, and enter a new one if there is a meeting."""
     if dist.is_initialized():
         dist.destroy_process_group()
     subgroup.cache_clear()
-    mesh.cache_clear()
     if meeting is None:
         return
     store: dist.Store
@@ -100,3 +106,9 @@ def subgroup(ranks: tuple[int, ...]) -> Any:
 def mesh(shape: tuple[int, ...], names: tuple[str, ...] | None = None) -> Any:
     """Collective, and cached like `subgroup`."""
     return init_device_mesh(_device.type, shape, mesh_dim_names=names)
+
+
+@cache
+def mesh_of(ranks: tuple[int, ...]) -> DeviceMesh:
+    """For the members of a `subgroup` that exists already."""
+    return DeviceMesh.from_group(subgroup(ranks), _device.type)

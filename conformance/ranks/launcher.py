@@ -43,9 +43,9 @@ class Worker(Protocol):
 
 
 class Launcher(Protocol):
-    restartable: bool
-    """Whether a run can go on after a hang."""
-
     def start(self, rank: int) -> Worker: ...
 
     def rendezvous(self) -> Rendezvous: ...
+
+    def disown(self) -> None:
+        """In a forked process: go on using the launcher, but do not keep it alive after its owner has gone."""

@@ -21,14 +21,18 @@ _BOOT = (
     "import sys; sys.path.insert(0, sys.argv[3]); import conformance.ranks.nursery as nursery, reference; "
     "del sys.path[0]; nursery.main()"
 )
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check initialises CUDA, which a fork cannot inherit
+}
 _STARTUP_SECONDS = 300
 _TAIL_BYTES = 3000
 
 
 class LocalLauncher:
     """Owns one nursery. Processes forked from its owner may use it too."""
-
-    restartable = True
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
@@ -43,7 +47,7 @@ class LocalLauncher:
                 stderr=log,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the supervisor
-                env={**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+                env={**os.environ, **_ENVIRONMENT},
             )
 
     def start(self, rank: int) -> "LocalWorker":
@@ -56,7 +60,6 @@ class LocalLauncher:
         return Rendezvous(str(self.folder / f"{uuid.uuid4().hex}.store"))
 
     def disown(self) -> None:
-        """In a forked process: do not keep the nursery alive after its owner has gone."""
         assert self._nursery.stdin is not None
         self._nursery.stdin.close()
 
@@ -88,7 +91,9 @@ class LocalWorker:
     def end(self) -> Remains:
         self._signal(signal.SIGKILL)
         self.connection.close()
-        remains = Remains(self._status() if self._await_exit(5) else "vanished", _head(self._stack), _tail(self._output))
+        remains = Remains(
+            self._status() if self._await_exit(5) else "vanished", _head(self._stack), _tail(self._output)
+        )
         for file in (self._exit, self._stack, self._output):
             file.unlink(missing_ok=True)
         return remains

@@ -62,9 +62,10 @@ def _perform(task: bytes) -> bytes:
 
 def _stack_of(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    shown = [frame for frame in frames if not frame.filename.startswith("<frozen")][-6:]
+    shown = [frame for frame in frames if not frame.filename.startswith("<frozen")][-5:]
     place = traceback.format_exception_only(error)[:-1] if isinstance(error, SyntaxError) else []
-    return "".join([*traceback.format_list(shown), *place]).rstrip()[-_MOST_CHARACTERS:]
+    lines = [f"{frame.filename}:{frame.lineno} in {frame.name}\n  {frame.line}\n" for frame in shown]
+    return "".join([*lines, *place]).rstrip()[-_MOST_CHARACTERS:]
 
 
 def _shortened(text: str) -> str:

@@ -73,6 +73,10 @@ class World:
         self._tasks = 0
 
     def _assemble(self, size: int, prepare: Callable[[], object] | None) -> None:
+        if self._joined != size and not all(
+            self._set_up(dict.fromkeys(self._workers, partial(_hardware, "can_rejoin")))
+        ):
+            self.close()
         fresh = [rank for rank in range(size) if rank not in self._workers]
         self._workers |= {rank: self.launcher.start(rank) for rank in fresh}
         place = partial(_hardware, "take_device", self.placement)
@@ -87,8 +91,8 @@ class World:
             self._set_up({rank: partial(join, meeting if rank < size else None, rank, size) for rank in self._workers})
             self._joined = size
 
-    def _set_up(self, functions: dict[int, Callable[[], object]]) -> None:
-        self._supervise({rank: pickle.dumps(function) for rank, function in functions.items()}, _SETUP_SECONDS)
+    def _set_up(self, functions: dict[int, Callable[[], object]]) -> list[Any]:
+        return self._supervise({rank: pickle.dumps(function) for rank, function in functions.items()}, _SETUP_SECONDS)
 
     def _supervise(self, tasks: dict[int, bytes], timeout: float, idle_timeout: float | None = None) -> list[Any]:
         for rank, task in tasks.items():
@@ -107,7 +111,9 @@ class World:
         # Peers that finished may wait in the group's teardown for those that did not, so all of them go.
         remains = self._end(list(tasks) if silent or dead else [])
         if dead:
-            raise RankFailed(Failure("crash", f"the process {remains[dead[0]].status}", dead[0], _show(remains[dead[0]])))
+            raise RankFailed(
+                Failure("crash", f"the process {remains[dead[0]].status}", dead[0], _show(remains[dead[0]]))
+            )
         rank, trouble = troubled[0]
         if isinstance(trouble, Exception):
             raise trouble
@@ -120,20 +126,20 @@ class World:
         """The replies that came in time, and the seconds that it took."""
         start = time.monotonic()
         deadline = start + timeout
-        pending = {self._workers[rank].connection: rank for rank in ranks}
+        pending: dict[Any, int] = {self._workers[rank].connection: rank for rank in ranks}
         replies: dict[int, tuple[str, Any]] = {}
         idle = dict.fromkeys(ranks, 0.0)
         while pending and (left := deadline - time.monotonic()) > 0:
             for connection in wait(list(pending), left):
-                rank = pending[connection]  # type: ignore[index]
+                rank = pending[connection]
                 try:
-                    status, payload = connection.recv()  # type: ignore[union-attr]
+                    status, payload = connection.recv()
                 except (EOFError, OSError):
                     status, payload = "died", None
                 if status == "idle":
                     idle[rank] = min(payload, time.monotonic() - start)
                     continue
-                replies[pending.pop(connection)] = (status, payload)  # type: ignore[call-overload]
+                replies[pending.pop(connection)] = (status, payload)
                 if status != "returned":
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             if idle_timeout and all(idle[rank] >= idle_timeout for rank in pending.values()):

@@ -78,10 +78,11 @@ def _plan_tensor(plan: _Plan, live: Tensor, saved: Any, name: str, key: str) -> 
             f"state {key!r} of {name!r} is {saved_layout} in the checkpoint, {live_layout} here: "
             "load it into the model and sharding that it was saved from, or reshard with torch.distributed.checkpoint"
         )
-    if saved.is_meta:
-        raise ValueError(f"state {key!r} of {name!r} is on the meta device in the checkpoint, so it holds no values")
-    plan.targets += _local_pieces(live)
-    plan.sources += _local_pieces(saved)
+    for target, source in zip(_local_pieces(live), _local_pieces(saved), strict=True):
+        if source.is_meta:
+            raise ValueError(f"state {key!r} of {name!r} is on the meta device in the checkpoint: load its values")
+        plan.targets.append(target)
+        plan.sources.append(source)
 
 
 def _layout(tensor: Tensor) -> dict[str, Any]:

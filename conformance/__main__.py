@@ -1,0 +1,5 @@
+"""`python -m conformance`"""
+
+from torchcert.launch import main
+
+raise SystemExit(main())

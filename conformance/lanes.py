@@ -1,0 +1,76 @@
+"""Runs clauses side by side. A lane is a process with its own pytest session and its own world."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import pytest
+
+from .clause import Clause
+from .examiner import Examiner, Outcome
+from .implementation import ROOT
+from .plugin import LanePlugin
+from .ranks import World
+from .ranks.launcher import Launcher
+from .settings import Settings
+
+_TESTS = ROOT / "properties" / "test_clauses.py"
+# Nothing of the user's may reach the session: no settings, no conftest.py, no plugins.
+_ARGUMENTS = [
+    *(str(_TESTS), "-c", os.devnull, "--rootdir", str(_TESTS.parent), "--noconftest"),
+    *("--import-mode=importlib", "--assert=plain", "-p", "no:cacheprovider", "-p", "no:faulthandler", "--tb=short"),
+]
+
+
+def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) -> Iterator[Outcome]:
+    """In the order in which they finish. Closing the iterator ends the lanes."""
+    clauses = sorted(clauses, key=lambda clause: not clause.on_ranks)  # the slow ones first, for an even finish
+    context = multiprocessing.get_context("fork")  # this process has imported torch, and has computed nothing
+    counter = context.Value("i", 0)
+    lanes: dict[Any, Any] = {}
+    try:
+        for _ in range(min(settings.jobs, len(clauses))):
+            receiver, sender = context.Pipe(duplex=False)
+            lane = context.Process(
+                target=_lane, args=(launcher, settings, clauses, counter, sender, [*lanes, receiver])
+            )
+            lane.start()
+            lanes[receiver] = lane
+            sender.close()
+        running = list(lanes)
+        while running:
+            for ready in wait(running):
+                try:
+                    yield ready.recv()  # type: ignore[union-attr]
+                except EOFError:
+                    running.remove(ready)
+    finally:
+        for lane in lanes.values():
+            lane.kill()
+            lane.join()
+
+
+def _lane(
+    launcher: Launcher, settings: Settings, clauses: list[Clause], counter: Any, sender: Connection, unused: list[Any]
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    launcher.disown()
+    for connection in unused:
+        connection.close()
+    for name in [name for name in os.environ if name.startswith(("PYTEST_", "HYPOTHESIS_"))]:
+        del os.environ[name]
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+    def claim() -> int:
+        with counter.get_lock():
+            counter.value += 1
+            return counter.value - 1  # type: ignore[no-any-return]
+
+    with contextlib.closing(World(launcher, settings.placement)) as world:
+        pytest.main(_ARGUMENTS, plugins=[LanePlugin(clauses, Examiner(world, settings), claim, sender.send)])

@@ -1,0 +1,141 @@
+"""The optimizers that get wrapped: those of `torch.optim`, and some whose state is unusual."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+
+class _Custom(optim.Optimizer):
+    def __init__(self, params: Any, lr: float = 0.1) -> None:
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    state = self.state[param]
+                    if not state:
+                        state.update(self.create(param))
+                    param.sub_(group["lr"] * self.direction(param.grad, state))
+        return loss
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
+
+
+class PlainNumbers(_Custom):
+    """Keeps no tensor. Its numbers pass through 0 and False."""
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        return {"step": 0, "phase": 0, "gain": 1.0, "odd": False}
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        step = state["step"] + 1
+        state.update(step=step, phase=(state["phase"] + 1) % 3, gain=state["gain"] * 0.9, odd=not state["odd"])
+        return grad * (state["gain"] + state["phase"] + state["odd"]) / step
+
+
+class Factored(_Custom):
+    """Its state has other shapes than the parameter, is not contiguous, and holds infinities."""
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        return {
+            "total": param.new_zeros(()),
+            "one": param.new_zeros(1),
+            "table": param.new_zeros(3, 2).t(),
+            "bound": param.new_full((2,), torch.inf),
+        }
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        state["total"].add_(grad.sum())
+        state["one"].mul_(0.5).add_(1)
+        state["table"].mul_(0.5).add_(torch.arange(6, device=grad.device).view(2, 3) * state["total"])
+        return grad + (state["table"][0, 1] - state["one"][0]) / 8
+
+
+class MasterWeights(_Custom):
+    """Keeps float64, integer and boolean tensors, whatever the parameter's dtype."""
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        return {
+            "average": torch.zeros_like(param, dtype=torch.float64),
+            "scale": torch.full_like(param, 1.001, dtype=torch.float32),
+            "count": torch.tensor(2**53 + 1, device=param.device),
+            "mask": torch.zeros_like(param, dtype=torch.bool),
+            "codes": torch.zeros_like(param, dtype=torch.uint8),
+        }
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        state["average"].lerp_(grad.double(), 0.1)
+        state["scale"].mul_(1.001)
+        state["count"].add_(2)
+        state["mask"].logical_xor_(grad > 0)
+        state["codes"].add_(37)
+        return (state["average"] * state["scale"] + state["mask"] + state["count"] % 7).to(grad.dtype)
+
+
+class Containers(_Custom):
+    """Keeps a growing list, a dict, a tuple, a string and None."""
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        return {"history": [], "by_kind": {"seen": 0}, "pair": (0, 0.0), "mode": "", "nothing": None}
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        state["history"].append(grad.double() / 3)
+        state["by_kind"]["seen"] += 1
+        state.update(pair=(state["pair"][0] + 1, 0.5), mode=state["mode"] + "x")
+        return (sum(state["history"]) / (len(state["mode"]) + state["pair"][0])).to(grad.dtype)
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """`base` options shape the state, so both sides of a load share them. `decoys` are what a load must overwrite."""
+
+    build: Any
+    decoys: dict[str, Any] = field(default_factory=dict)
+    base: dict[str, Any] = field(default_factory=dict)
+    stateful: bool = True
+    own_dtypes: bool = False  # some state is not of the parameter's dtype, unless that is float32
+    foreign_state: bool = False  # nor even then
+    real_only: bool = False
+    matrices_only: bool = False
+    sparse: bool = False
+
+
+_COMMON = {"weight_decay": 0.37, "maximize": True}
+_ADAM = {**_COMMON, "betas": (0.3, 0.4), "eps": 0.07}
+
+WRAPPED = {
+    "Adam": Wrapped(optim.Adam, _ADAM),
+    "AMSGrad": Wrapped(optim.Adam, _ADAM, {"amsgrad": True}),
+    "AdamW": Wrapped(optim.AdamW, _ADAM),
+    "SGD": Wrapped(optim.SGD, _COMMON, stateful=False),
+    "Momentum": Wrapped(optim.SGD, {**_COMMON, "momentum": 0.3}, {"momentum": 0.9}),
+    "Nesterov": Wrapped(optim.SGD, {**_COMMON, "momentum": 0.3}, {"momentum": 0.9, "nesterov": True}),
+    "Adamax": Wrapped(optim.Adamax, _ADAM),
+    "Adagrad": Wrapped(optim.Adagrad, {**_COMMON, "lr_decay": 0.3, "eps": 0.07}, {"initial_accumulator_value": 0.1}),
+    "Adadelta": Wrapped(optim.Adadelta, {**_COMMON, "rho": 0.3, "eps": 0.07}),
+    "RMSprop": Wrapped(optim.RMSprop, {**_COMMON, "alpha": 0.3, "eps": 0.07}),
+    "CenteredRMSprop": Wrapped(optim.RMSprop, {**_COMMON, "eps": 0.07}, {"centered": True, "momentum": 0.5}),
+    "Rprop": Wrapped(optim.Rprop, {"etas": (0.3, 1.7), "step_sizes": (0.01, 0.3), "maximize": True}),
+    "RAdam": Wrapped(optim.RAdam, _ADAM),
+    "NAdam": Wrapped(optim.NAdam, _ADAM, own_dtypes=True),
+    "ASGD": Wrapped(optim.ASGD, _COMMON, {"t0": 1.0}, own_dtypes=True),
+    "Adafactor": Wrapped(optim.Adafactor, _COMMON, real_only=True, matrices_only=True),
+    "Muon": Wrapped(optim.Muon, {"weight_decay": 0.37, "momentum": 0.3}, real_only=True, matrices_only=True),
+    "SparseAdam": Wrapped(optim.SparseAdam, {"betas": (0.3, 0.4)}, real_only=True, matrices_only=True, sparse=True),
+    "PlainNumbers": Wrapped(PlainNumbers),
+    "Factored": Wrapped(Factored, real_only=True),
+    "MasterWeights": Wrapped(MasterWeights, own_dtypes=True, foreign_state=True, real_only=True),
+    "Containers": Wrapped(Containers, own_dtypes=True, foreign_state=True, real_only=True),
+    "LBFGS": Wrapped(optim.LBFGS, base={"max_iter": 3}, real_only=True),  # it only steps: resuming it is not required
+}

@@ -1,0 +1,78 @@
+"""The second judge: the same schedule in one process and in float64. Where it and DDP disagree, DDP decides."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import reference
+
+from .. import expect
+from ..subject import Subject
+from . import models
+from .cases import Training
+from .contest import Contest
+from .models import Model, Moment
+
+_MULTIPLE = 4  # of the round-off that DDP shows
+_MOST_ULPS = 16  # a larger distance is a disagreement, which must not widen the tolerance
+
+
+def course(subject: Subject, case: Training, update: Callable[[Model], Callable[[], object]]) -> Iterator[Model]:
+    """The model after each pass, with the mean gradients in `.grad`. `update(model)()` then moves the weights."""
+    model = Model(case).to(subject.device)
+    models.fill(subject, model, case.seed, 0)
+    for param in model.parameters():
+        param.data = param.data if param.is_complex() else param.data.double()
+    move = update(model)
+
+    def loss(replica: nn.Module, batch: tuple[Tensor, Moment]) -> Tensor:
+        return models.loss(replica(*batch), case)
+
+    for step, one in enumerate((one for one in case.passes for _ in range(one.times)), 1):
+        model.train(not one.mode.startswith("eval"))
+        moments = [Moment(rank, step) for rank in range(subject.world_size)]
+        trains = one.mode in ("train", "eval")
+        means = (
+            reference.mean_gradients(model, [(models.batch(subject, case, at), at) for at in moments], loss)
+            if trains
+            else {}
+        )
+        for name, param in model.named_parameters():
+            kept = param.grad if one.before == "keep" else None
+            param.grad = _sum(kept, means.get(name))
+        yield model
+        if trains:
+            move()
+
+
+def _sum(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return other if one is None else one if other is None else one + other
+
+
+def round_off(found: Tensor | None, exact: Tensor | None, most_ulps: float = _MOST_ULPS) -> float:
+    """What to allow beside `found`, given how far it is from `exact`."""
+    if found is None or exact is None or not found.numel():
+        return 0.0
+    wide = expect.widen(found).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    error = (wide - expect.widen(exact)).abs().nan_to_num(nan=0.0, posinf=0.0).max().item()
+    return min(_MULTIPLE * error, most_ulps * torch.finfo(found.dtype).eps * wide.abs().max().item())
+
+
+def gradient_slack(contest: Contest) -> Callable[[int, str], float]:
+    """Computed only once a gradient differs from DDP's at all."""
+    exact: list[dict[str, Any]] = []
+
+    def shrinker(model: Model) -> Callable[[], object]:
+        return lambda: [param.data.mul_(0.875) for param in model.parameters()]
+
+    def slack(step: int, name: str) -> float:
+        if not exact:
+            case = dataclasses.replace(contest.case, autocast=False)
+            for model in course(contest.subject, case, shrinker):
+                exact.append({name: expect.snapshot(param.grad) for name, param in model.named_parameters()})
+        return round_off(contest.ddp.records[step - 1].parameters[name][1], exact[step - 1][name])
+
+    return slack

@@ -1,0 +1,30 @@
+"""`junit.xml`: a test case for each clause."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ..certificate import Certificate
+from . import terminal, wording
+
+
+def render(certificate: Certificate) -> str:
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name=f"torchcert {certificate['implementation']['name']}")
+    for clause in certificate["clauses"]:
+        case = SubElement(suite, "testcase", classname=clause["part"], name=clause["id"], time=str(clause["seconds"]))
+        if clause["status"] == "failed":
+            failure = SubElement(case, "failure", type=clause["failure"]["kind"], message=clause["failure"]["message"])
+            failure.text = terminal.describe(clause)
+        elif clause.get("stale"):
+            SubElement(case, "failure", type="stale", message=wording.STALE)
+        elif clause["status"] == "known-failure":
+            SubElement(case, "skipped", message=f"known failure: {clause['known_failure']}")
+        elif clause["status"] == "not-run":
+            SubElement(case, "skipped" if clause.get("capped") else "error", message=clause["reason"])
+    if certificate["incomplete"]:  # so that a reader of this file alone never sees green
+        SubElement(
+            SubElement(suite, "testcase", classname="torchcert", name="run"), "error", message=certificate["incomplete"]
+        )
+    for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(attribute, str(len(list(suite.iter(tag)))))
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True)

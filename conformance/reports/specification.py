@@ -1,0 +1,67 @@
+"""The clauses as text: the list, one explained, and the specification page."""
+
+import inspect
+import textwrap
+from collections.abc import Iterable
+
+from ..case import to_data
+from ..clause import Clause
+
+_INTRODUCTION = """\
+# Specification
+
+This page is the output of `torchcert clauses --markdown`. `torchcert clauses ID` shows a clause's cases and its check.
+
+- **core** is what a drop-in for PyTorch's own must do. **strict** is what users take for granted beyond that.
+- A clause is about public behaviour. It reads no private attribute and demands no message text.
+- To **refuse** is to raise the type named, or `ValueError` or `TypeError`. Any other exception is an accident.
+"""
+_PARTS = {
+    "named_optimizer": """\
+`NamedOptimizer(named_parameters, optimizer_class, param_groups=None, module=None, *args, **kwargs)`
+
+The judge is the wrapped optimizer alone, never interrupted. After a load, core checks read options through
+`state_dict()` and do not change them. They use at most one empty group, and no state of another dtype than its
+parameter. A scheduler's own options are `initial_lr`, `max_lr`, `min_lr`, `base_momentum`, `max_momentum` and `swa_lr`.
+A warning may come through `warnings` or `logging`.""",
+    "functional": """\
+`functional_optim_map`, `register_functional_optim(key, optim)`, `as_functional_optim(optim_cls, *args, **kwargs)`
+
+A functional optimizer is built as `cls(params, *args, _allow_empty_param_list=False, **kwargs)` and takes gradients as
+arguments: `step(gradients)` for its `params`, `step_param(param, grad)` for any one. The judge is the `torch.optim`
+class. Core checks pass options by keyword, `lr` among them, and only those that PyTorch's functional class takes too.""",
+    "replicate": """\
+`replicate(module, ignored_modules=None, **kwargs)`, where `kwargs` are `device_id` and those of
+`DistributedDataParallel`.
+
+Set-up waits until the first forward. The judges are plain DDP on a twin model, and the mean gradient computed in one
+process. Where they disagree, DDP decides. Buffers, sparse gradients and the root's pre-hooks are strict.""",
+}
+_NOT_REQUIRED = """\
+## Not required
+
+Plain DDP fails these too: two forwards and then two separate backwards; `static_graph` with sync off on the first step;
+reentrant checkpointing of one layer twice; freezing, unfreezing, casting or replacing layers after the first forward;
+tensor parallelism with a `no_grad` forward first. Also open: calling `.forward()` directly, `Join`, pickling a
+replicated module, whether `state_dict()` gives a copy or a live view, and resuming LBFGS."""
+
+
+def listing(clauses: Iterable[Clause]) -> str:
+    return "\n".join(
+        f"{c.id:<27} {c.level:<6} {textwrap.shorten(c.requirement, 84, placeholder=' ...')}" for c in clauses
+    )
+
+
+def explanation(clause: Clause) -> str:
+    where = "on several ranks" if clause.on_ranks else "in one process"
+    lines = [f"{clause.id} ({clause.level}, part {clause.part})", "", textwrap.fill(clause.requirement, 118), ""]
+    lines += [f"It runs {where}, and is checked by {clause.check.__name__} in {inspect.getsourcefile(clause.check)}."]
+    return "\n".join([*lines, "Its pinned cases, without defaults:", *(f"  {to_data(case)}" for case in clause.pinned)])
+
+
+def markdown(clauses: Iterable[Clause]) -> str:
+    lines = [_INTRODUCTION]
+    for part, preamble in _PARTS.items():
+        lines += [f"## {part}", "", preamble, "", "| clause | level | requirement |", "| --- | --- | --- |"]
+        lines += [*(f"| `{c.id}` | {c.level} | {c.requirement} |" for c in clauses if c.part == part), ""]
+    return "\n".join([*lines, _NOT_REQUIRED])

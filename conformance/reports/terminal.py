@@ -1,0 +1,54 @@
+"""Progress, then a summary by part and level, then each failure, then the verdict."""
+
+import shlex
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from ..certificate import Certificate, printable
+from . import wording
+
+_MOST_LINES = 14
+
+
+def print_start(impl: str, clauses: int, profile: str, seed: int) -> None:
+    print(printable(f"Checking {impl} against {clauses} clauses (profile {profile}, seed {seed})"), flush=True)
+
+
+def print_progress(entry: dict[str, Any], done: int, total: int) -> None:
+    counts = f"{entry['cases']:>5} cases {entry['seconds']:>5.1f} s"
+    print(f"[{done:>2}/{total}] {entry['status']:<13} {entry['id']:<27} {counts}", flush=True)
+
+
+def print_summary(certificate: Certificate, report: Path) -> None:
+    print()
+    for part, level, *counts in wording.tally(certificate):
+        print(f"{part:<16} {level:<6}", *(f"{count:>13}" for count in counts))
+    for clause in certificate["clauses"]:
+        if clause["status"] == "failed":
+            command = shlex.join([sys.executable, str(report / clause["failure"]["reproducer"])])
+            print(f"\nFAILED {describe(clause)}\n{_field('again', command)}")
+        elif clause.get("stale"):
+            print(f"\nSTALE {clause['id']}: {wording.STALE}")
+    print("", *wording.caveats(certificate), f"Report: {report / 'report.html'}", sep="\n")
+    print(wording.verdict_line(certificate), flush=True)
+
+
+def describe(clause: dict[str, Any]) -> str:
+    failure = clause["failure"]
+    excuse = f"the entry does not allow a {failure['kind']}" if "known_failure" in clause else ""
+    fields = {
+        "requires": textwrap.fill(clause["requirement"], 108),
+        "found": wording.headline(failure),
+        "where": failure["details"],
+        "case": failure["case"],
+        "known": excuse if clause["status"] == "failed" else "",
+    }
+    return "\n".join([f"{clause['id']} ({clause['level']})", *(_field(*item) for item in fields.items() if item[1])])
+
+
+def _field(label: str, text: str) -> str:
+    lines = text.splitlines()
+    shown = lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], "... (the report has the rest)"]
+    return f"  {label + ':':<10}" + f"\n{'':12}".join(line[:400] for line in shown)

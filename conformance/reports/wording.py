@@ -1,0 +1,54 @@
+"""Sentences and counts that several reports share."""
+
+from collections import Counter
+from typing import Any
+
+from ..certificate import Certificate
+
+STATUSES = ("passed", "failed", "known-failure", "not-run")
+STALE = "it is listed as a known failure, but passed all of its cases: remove the entry"
+
+
+def verdict_line(certificate: Certificate) -> str:
+    sizes, hardware = ", ".join(map(str, certificate["world_sizes"])), certificate["hardware"]
+    device = certificate["device"]
+    if hardware.get("physical_devices"):
+        device += f" ({hardware['physical_devices']} physical{', shared by ranks' * hardware['ranks_shared_devices']})"
+    facts = [
+        certificate["implementation"]["name"],
+        f"level {certificate['level']}",
+        f"device {device}",
+        f"world sizes {sizes}" if sizes else "no case on several ranks",
+        f"parts {', '.join(certificate['parts']) or 'none'}",
+        f"unclaimed {', '.join(certificate['unclaimed_parts']) or 'none'}",
+    ]
+    return f"{certificate['verdict']}: {'; '.join(facts)}"
+
+
+def tally(certificate: Certificate) -> list[list[Any]]:
+    """A header, then a row for each part and level."""
+    rows: dict[tuple[str, str], Counter[str]] = {}
+    for clause in certificate["clauses"]:
+        rows.setdefault((clause["part"], clause["level"]), Counter()).update(
+            {clause["status"]: 1, "cases": clause["cases"]}
+        )
+    columns = (*STATUSES, "cases")
+    return [["part", "level", *columns], *([*key, *(row[name] for name in columns)] for key, row in rows.items())]
+
+
+def headline(failure: dict[str, Any]) -> str:
+    where = f" on rank {failure['rank']} of {failure['world_size']}" if failure["world_size"] > 1 else ""
+    return f"{failure['kind']}{where}: {failure['message']}"
+
+
+def caveats(certificate: Certificate) -> list[str]:
+    """Why the run covers less than everything."""
+    reasons: dict[str, list[str]] = {}
+    for clause in certificate["clauses"]:
+        if clause["status"] == "not-run":
+            reasons.setdefault(clause["reason"], []).append(clause["id"])
+    return [
+        *(f"Narrowed: {way}" for way in certificate["narrowed"]),
+        *(f"Not run: {ids[0] if len(ids) == 1 else f'{len(ids)} clauses'}: {why}" for why, ids in reasons.items()),
+        *([f"Incomplete: {certificate['incomplete']}"] if certificate["incomplete"] else []),
+    ]

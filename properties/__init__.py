@@ -1,0 +1,1 @@
+"""Generated cases for the clauses."""

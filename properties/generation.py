@@ -1,0 +1,36 @@
+"""The generated cases of each clause."""
+
+import os
+from collections.abc import Iterator
+
+from hypothesis import configuration
+
+from conformance.case import Case
+from conformance.settings import Settings
+
+from . import functional, named, replicate
+from .space import Space
+
+_FACTORS = {"quick": 0, "certify": 1, "deep": 20}
+
+
+def spaces(accelerated: bool = False) -> dict[str, list[Space]]:
+    """By clause id. With `accelerated`, they have the features that only an accelerator offers."""
+    return named.spaces(accelerated) | functional.spaces() | replicate.spaces(accelerated)
+
+
+def generated_cases(clause_id: str, settings: Settings) -> Iterator[Case]:
+    """They depend on the clause, profile, seed and kind of device, and on nothing else. None comes twice."""
+    if not (factor := _FACTORS[settings.profile]):
+        return
+    seen = set()
+    for index, space in enumerate(spaces(settings.placement.device != "cpu").get(clause_id, [])):
+        for case in space.sample(f"{settings.seed} {clause_id} {index}", factor):
+            if (key := hash(repr(case))) not in seen:
+                seen.add(key)
+                yield case
+
+
+def leave_no_files() -> None:
+    """Hypothesis would otherwise keep caches in the user's working folder."""
+    configuration.set_hypothesis_home_dir(os.devnull)

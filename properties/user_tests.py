@@ -1,0 +1,65 @@
+"""The clauses as tests in a user's own pytest run."""
+
+import atexit
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from conformance import certificate, implementation
+from conformance.clause import Clause
+from conformance.errors import UsageError
+from conformance.examiner import Examiner
+from conformance.known_failures import read as read_known_failures
+from conformance.ranks import World
+from conformance.ranks.launcher import Placement
+from conformance.ranks.world import shared_launcher
+from conformance.reports import terminal, wording
+from conformance.selection import choose
+from conformance.settings import PROFILES, Settings
+
+from .generation import generated_cases
+
+
+def clause_tests(
+    impl: str | Path,
+    *,
+    parts: Sequence[str] = (),
+    level: str = "strict",
+    only: Sequence[str] = (),
+    profile: str = "certify",
+    seed: int = 0,
+    device: str = "cpu",
+    timeout: float | None = None,
+    known_failures: str | Path | None = None,
+) -> Callable[[Clause], None]:
+    """A test for each clause id: `test_conformance = clause_tests("my_impl.py")`. Options are those of `certify`."""
+    if level not in ("core", "strict") or profile not in PROFILES:
+        raise UsageError(f"level must be core or strict, and profile one of {PROFILES}, not {level!r} and {profile!r}")
+    parts, only = ((value,) if isinstance(value, str) else tuple(value) for value in (parts, only))
+    settings = Settings(implementation.absolute(str(impl)), str(Path.cwd()), parts, level, only, profile, seed, timeout)
+    settings = dataclasses.replace(settings, placement=Placement(device))
+    known = read_known_failures(Path(known_failures), torch.__version__) if known_failures else {}
+    _, clauses = choose(shared_launcher(), settings)
+
+    @cache
+    def examiner() -> Examiner:
+        world = World(shared_launcher(), settings.placement)
+        atexit.register(world.close)
+        return Examiner(world, settings)
+
+    @pytest.mark.parametrize("clause", clauses, ids=[clause.id for clause in clauses])
+    def test(clause: Clause) -> None:
+        outcome = examiner().examine(clause, generated_cases(clause.id, settings))
+        entry = certificate.clause_entry(clause, outcome, known.get(clause.id), all_cases=profile != "quick")
+        if entry["status"] == "known-failure":
+            pytest.xfail(entry["known_failure"])
+        if entry["status"] == "failed":
+            pytest.fail(terminal.describe(entry), pytrace=False)
+        if entry["status"] == "not-run" or entry.get("stale"):
+            pytest.fail(f"{clause.id}: {entry.get('reason', wording.STALE)}", pytrace=False)
+
+    return test
