@@ -80,7 +80,7 @@ def _copied_by(duplicate: Callable[[Any], Any]) -> Callable[[Side], Any]:
         side.params, side.optimizer = duplicate((side.params, side.optimizer))
         side.set_gradients((), "copied")
         side.optimizer.step()
-        return expect.snapshot((original, [dict(optimizer.state.get(param, {})) for param in original.values()]))
+        return expect.snapshot((original, {name: optimizer.state.get(param) or {} for name, param in original.items()}))
 
     return use
 

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import expect
@@ -92,8 +91,8 @@ def uninitialised(subject: Subject, case: Program) -> None:
     """Refuses to load state into an optimizer that has none yet (`ValueError`)."""
     twins = Twins(subject, case, watch=()).play()
     twins.require_state()
-    if twins.plain.wrapped.build is torch.optim.Adagrad:
-        raise Inapplicable("Adagrad has state from the start")
+    if twins.plain.wrapped.eager:
+        raise Inapplicable("the optimizer has state from the start")
     checkpoint = twins.save()
     twins.rebuild()
     if case.key % 2:

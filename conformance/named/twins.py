@@ -110,10 +110,13 @@ class Twins:
         """
         if not self.plain.state() and not self.loads_stateless:
             return
+        grouped = len(self.plain.params) - len(self.ungrouped())
+        if self.plain.wrapped.eager and len(self.plain.state()) < grouped:
+            return  # a new optimizer would have state for more parameters than the checkpoint
         checkpoint = self.save("cpu" if "cpu" in op.how else None)
         schedule = self.theirs.scheduler and self.theirs.scheduler.state_dict()
         if "rewind" not in op.how:
-            self.rebuild(reorder="reorder" in op.how)
+            self.rebuild(reorder="reorder" in op.how and not self.scheduled)  # a scheduler goes by position
             if self.scheduled:
                 self.theirs.schedule(self.scheduled)
         if "shuffle" in op.how:

@@ -42,6 +42,9 @@ class Training(Case):
     groups: str = ""  # a key of contest.GROUPINGS
     variant: str = fixed("")
 
+    def steps(self) -> list[tuple[int, Pass]]:
+        return list(enumerate((one for one in self.passes for _ in range(one.times)), 1))
+
     def fits(self, world_size: int) -> bool:
         if self.groups.startswith(("halves", "alternate", "mesh-")) or self.variant.startswith("tensor-parallel"):
             return world_size >= 4 and world_size % 2 == 0

@@ -64,7 +64,7 @@ class Runner:
         self.before_pass: Callable[[int], object] = lambda step: None
 
     def run(self) -> None:
-        for step, one in enumerate((one for one in self.case.passes for _ in range(one.times)), 1):
+        for step, one in self.case.steps():
             self.before_pass(step)
             self.perform(step, one)
 

@@ -31,7 +31,7 @@ def course(subject: Subject, case: Training, update: Callable[[Model], Callable[
     def loss(replica: nn.Module, batch: tuple[Tensor, Moment]) -> Tensor:
         return models.loss(replica(*batch), case)
 
-    for step, one in enumerate((one for one in case.passes for _ in range(one.times)), 1):
+    for step, one in case.steps():
         model.train(not one.mode.startswith("eval"))
         moments = [Moment(rank, step) for rank in range(subject.world_size)]
         trains = one.mode in ("train", "eval")

@@ -29,7 +29,8 @@ A warning may come through `warnings` or `logging`.""",
 
 A functional optimizer is built as `cls(params, *args, _allow_empty_param_list=False, **kwargs)` and takes gradients as
 arguments: `step(gradients)` for its `params`, `step_param(param, grad)` for any one. The judge is the `torch.optim`
-class. Core checks pass options by keyword, `lr` among them, and only those that PyTorch's functional class takes too.""",
+class. Core checks pass options by keyword, `lr` among them, and only those that PyTorch's functional class takes
+too.""",
     "replicate": """\
 `replicate(module, ignored_modules=None, **kwargs)`, where `kwargs` are `device_id` and those of
 `DistributedDataParallel`.
