@@ -17,6 +17,7 @@ from conformance.case import Case
 Value = TypeVar("Value")
 
 _UNFORCED = ("", None)
+_UP_TO = [st.integers(0, most) for most in range(100)]
 
 
 class Choose:
@@ -44,7 +45,7 @@ class Choose:
         return self(axis) if self.wants(axis) or self.chance(one_in) else self.axes[axis][0]
 
     def number(self, least: int, most: int) -> int:
-        return least + self._draw(st.integers(0, most - least))
+        return least + self._draw(_UP_TO[most - least])
 
     def among(self, values: Sequence[Value]) -> Value:
         return values[self.number(0, len(values) - 1)]

@@ -1,7 +1,7 @@
 """What `torch.optim` makes of a trajectory, and how far round-off may take a correct implementation from it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class Judge:
         if not case.weights:
             raise Inapplicable("the case has no parameters")
         self.subject, self.case = subject, case
+        self._algorithm = getattr(torch.optim, case.algorithm)
+        self._options = {key: value for key, value in case.keywords().items() if key not in _KERNEL_OPTIONS}
         self.start = [
             subject.random(weight.shape, getattr(torch, weight.dtype), case.seed, index)
             for index, weight in enumerate(case.weights)
@@ -42,15 +44,22 @@ class Judge:
 
     def follow(self, params: Sequence[Tensor], step: Callable[[int, Gradients], object]) -> None:
         with trusted():
-            expected, tolerances = self._expected()
+            expected = self._course(self._options, [start.clone() for start in self.start], self.gradients)
         course = []
         for number, gradients in enumerate(self.gradients, 1):
             step(number, expect.snapshot(gradients))
             course.append([param.detach().clone() for param in params])
+        expect.same("the dtypes", [param.dtype for param in params], [start.dtype for start in self.start])
+        actual = _stacked(course)
+        floors = [_floor(*pair) for pair in zip(expected, self.start, strict=True)]
+        if all(((one - other).abs() <= floor).all() for one, other, floor in zip(actual, expected, floors, strict=True)):
+            return  # no need to find out how much more would be allowed
+        with trusted():
+            noisy = self._noisy_courses()
         closeness = expect.Closeness()
-        for index, actual in enumerate(_stacked(course)):
-            expect.same(f"the dtype of parameter {index}", params[index].dtype, self.start[index].dtype)
-            closeness.add_course(f"parameter {index}", actual, expected[index], tolerances[index])
+        for index, exact in enumerate(expected):
+            tolerance = _tolerance(exact, noisy[index], floors[index])
+            closeness.add_course(f"parameter {index}", actual[index], exact, tolerance)
         closeness.conclude()
 
     def _gradients(self, index: int, weight: Weight) -> Gradients:
@@ -71,45 +80,41 @@ class Judge:
             rows = [_sparse(row, number, kind == "repeated") for number, row in enumerate(rows)]
         return [None if number in weight.absent else row for number, row in enumerate(rows, 1)]
 
-    def _expected(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The course in the case's own dtypes, and tolerances from noisy copies of it in float64.
+    def _noisy_courses(self) -> list[Tensor]:
+        """Copies of the course in float64, whose gradients, weights and state suffer one rounding at every step.
 
-        Each copy has its gradients, weights and state disturbed by one rounding at every step. How far the copies
-        drift shows what round-off does to each element, including where the rule amplifies it.
+        How far the copies drift shows what round-off does to each element, including where the rule amplifies it.
         """
-        options = {key: value for key, value in self.case.keywords().items() if key not in _KERNEL_OPTIONS}
-        algorithm = getattr(torch.optim, self.case.algorithm)
         precisions = [torch.finfo(start.dtype) for start in self.start]
-        exact = _course(algorithm, options, [start.clone() for start in self.start], self.gradients, lambda *_: None)
-
         generator = torch.Generator(self.subject.device).manual_seed(self.case.seed)
 
         def disturb(index: int, tensor: Tensor) -> None:
             _round_at_random(tensor, precisions[index], generator)
 
-        copies = [_copies(start) for start in self.start]
-        noisy_gradients = ([None if g is None else _copies(g.to_dense()) for g in row] for row in self.gradients)
-        defaults = algorithm([torch.zeros(1)], **options).defaults
+        gradients = ([None if g is None else _copies(g.to_dense()) for g in row] for row in self.gradients)
+        defaults = self._algorithm([torch.zeros(1)], **self._options).defaults
         nudged = _nudged(defaults, min(torch.finfo().eps, max(precision.eps for precision in precisions)))
-        noisy = _course(algorithm, options | nudged, copies, noisy_gradients, disturb)
-        return exact, [_tolerance(*row) for row in zip(exact, noisy, self.start, precisions, strict=True)]
+        return self._course(self._options | nudged, [_copies(start) for start in self.start], gradients, disturb)
 
-
-def _course(
-    algorithm: Any, options: dict[str, Any], params: list[Tensor], gradients: Any, disturb: Any
-) -> list[Tensor]:
-    optimizer = algorithm(params, **options, foreach=False)
-    course = []
-    for row in gradients:
-        for index, (param, gradient) in enumerate(zip(params, row, strict=True)):
-            param.grad = None if gradient is None else gradient.clone()
-            if gradient is not None:
-                state = (value for key, value in optimizer.state.get(param, {}).items() if key != "step")
-                for tensor in (param, param.grad, *state):
-                    disturb(index, tensor)
-        optimizer.step()
-        course.append([param.clone() for param in params])
-    return _stacked(course)
+    def _course(
+        self,
+        options: dict[str, Any],
+        params: list[Tensor],
+        gradients: Iterable[Gradients],
+        disturb: Callable[[int, Tensor], None] | None = None,
+    ) -> list[Tensor]:
+        optimizer = self._algorithm(params, **options, foreach=False)
+        course = []
+        for row in gradients:
+            for index, (param, gradient) in enumerate(zip(params, row, strict=True)):
+                param.grad = None if gradient is None else gradient.clone()
+                if param.grad is not None and disturb:
+                    state = (value for key, value in optimizer.state.get(param, {}).items() if key != "step")
+                    for tensor in (param, param.grad, *state):
+                        disturb(index, tensor)
+            optimizer.step()
+            course.append([param.clone() for param in params])
+        return _stacked(course)
 
 
 def _stacked(course: list[list[Tensor]]) -> list[Tensor]:
@@ -139,10 +144,15 @@ def _nudged(defaults: dict[str, Any], eps: float) -> dict[str, Any]:
     return rates | ({"betas": tuple(map(nudge, defaults["betas"]))} if "betas" in defaults else {})
 
 
-def _tolerance(exact: Tensor, noisy: Tensor, start: Tensor, precision: torch.finfo) -> Tensor:
-    drift = (noisy - exact[:, None]).abs().nan_to_num(nan=math.inf, posinf=math.inf).amax(dim=1)
+def _floor(exact: Tensor, start: Tensor) -> Tensor:
+    precision = torch.finfo(start.dtype)
     size = torch.maximum(exact.abs(), expect.widen(start).abs()).clamp(min=precision.smallest_normal)
-    tolerance = (_MULTIPLE * drift + _FLOOR_ULPS * precision.eps * size).nan_to_num(nan=math.inf, posinf=math.inf)
+    return _FLOOR_ULPS * precision.eps * size
+
+
+def _tolerance(exact: Tensor, noisy: Tensor, floor: Tensor) -> Tensor:
+    drift = (noisy - exact[:, None]).abs().nan_to_num(nan=math.inf, posinf=math.inf).amax(dim=1)
+    tolerance = (_MULTIPLE * drift + floor).nan_to_num(nan=math.inf, posinf=math.inf)
     # Where the trusted side is NaN in any precision, so must the implementation be.
     return tolerance.cummax(dim=0).values.masked_fill(exact.isnan() & noisy.isnan().all(dim=1), 0)
 

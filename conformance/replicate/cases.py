@@ -46,6 +46,8 @@ class Training(Case):
         return list(enumerate((one for one in self.passes for _ in range(one.times)), 1))
 
     def fits(self, world_size: int) -> bool:
+        if self.variant.startswith("compile"):  # every rank compiles for seconds, and a third would show nothing new
+            return world_size == 2
         if self.groups.startswith(("halves", "alternate", "mesh-")) or self.variant.startswith("tensor-parallel"):
             return world_size >= 4 and world_size % 2 == 0
         return world_size >= 3 or self.groups != "all-but-first"
