@@ -5,7 +5,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from . import implementation
+from . import feature, implementation
 from .case import Case
 from .catalogue import CLAUSES
 from .ranks import hardware
@@ -21,4 +21,4 @@ def check(spec: str, folder: str, clause_id: str, case: Case) -> None:
     subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
-        CLAUSES[clause_id].check(subject, case)
+        CLAUSES[clause_id].check(subject, feature.narrowed(subject, clause_id, case))

@@ -13,6 +13,7 @@ from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject
 from .cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
+from .features import ADDS_GROUPS
 from .side import Side
 from .twins import Twins, reshaped
 
@@ -164,6 +165,7 @@ def _invalid_addition(twins: Twins) -> tuple[Any, type[Exception]]:
 @clause(
     "named.groups.add",
     "core",
+    ADDS_GROUPS.probe,
     *(Program(variant=v, ops=[STEP, Op("add", [1], {"lr": 0.3}), STEP], **_SPARE) for v in INVALID_ADDITIONS),
     *(Program(variant="foreign", ops=[Op("add", [2], how=[form]), STEP, RESUME, STEP], **_SPARE) for form in FORMS),
 )
@@ -194,7 +196,8 @@ def add_is_atomic(subject: Subject, case: Program) -> None:
     else:
         return  # that it was accepted is for named.groups.add to say
     spare = [index for index, param in enumerate(case.params) if param.name in twins.ungrouped()]
-    twins.play([STEP, *(Op("add", [index]) for index in reversed(spare)), STEP, STEP])
+    additions = [Op("add", [index]) for index in reversed(spare)] if ADDS_GROUPS.present(subject) else []
+    twins.play([STEP, *additions, STEP, STEP])
 
 
 @clause("named.groups.generator", "strict", Program(ops=[STEP], **TWO_GROUPS))

@@ -11,6 +11,7 @@ from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject, trusted
 from .cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
+from .features import LOADS_FROZEN, LOADS_IN_PLACE
 from .twins import Twins
 
 RESUMPTIONS = ("rewind", "reorder", "shuffle", "freeze", "clear", "twice", "cpu")
@@ -39,6 +40,7 @@ def save_format(subject: Subject, case: Program) -> None:
     "named.load.resume",
     "core",
     Program(ops=[STEP, STEP, RESUME]),
+    LOADS_FROZEN.probe,
     *(Program(ops=[STEP, Op(on=[1]), Op("resume", how=[how])], **TWO_GROUPS) for how in RESUMPTIONS),
     Program(optimizer="PlainNumbers", groups=[{"lr": 0.0, "note": None}], ops=[Op(times=6), RESUME]),
 )
@@ -69,7 +71,7 @@ def _scribble(value: Any) -> None:
             value.clear()
 
 
-@clause("named.load.in-place", "core", Program(ops=[STEP]), Program(optimizer="Factored", ops=[STEP], **TWO_GROUPS))
+@clause("named.load.in-place", "core", LOADS_IN_PLACE.probe, Program(optimizer="Factored", ops=[STEP], **TWO_GROUPS))
 def in_place(subject: Subject, case: Program) -> None:
     """State tensors are written in place, and share no memory with the checkpoint afterwards."""
     twins = Twins(subject, case).play()

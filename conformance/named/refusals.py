@@ -13,6 +13,7 @@ from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject
 from .cases import STEP, TWO_GROUPS, Op, Param, Program
+from .features import LOADS_IN_PLACE
 from .side import Checkpoint
 from .twins import Twins
 
@@ -215,4 +216,5 @@ def missing_state(subject: Subject, case: Program) -> None:
         twins.expect_loaded(expected)
         twins.compare("after loading state that was missing")
         twins.train_on()
-        expect.same("the checkpoint after more training", checkpoint["state"], expected["state"])
+        if LOADS_IN_PLACE.present(subject):
+            expect.same("the checkpoint after more training", checkpoint["state"], expected["state"])

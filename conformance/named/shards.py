@@ -13,6 +13,7 @@ from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject, trusted
 from .cases import Shard, Shards
+from .features import LOADS_IN_PLACE
 
 RECOUNTS = ("split", "merge", "move")
 RELAYOUTS = ("swap", "resize", "other-dim", "wider", "dense-for-sharded", "sharded-for-dense")
@@ -116,7 +117,7 @@ def load(subject: Subject, case: Shards) -> None:
     optimizer, params, checkpoint = _prepared(subject, case, _boxes(case, subject.world_size))
     expected = expect.snapshot(checkpoint["state"])
     optimizer.load_state_dict(checkpoint)
-    for state in checkpoint["state"].values():
+    for state in checkpoint["state"].values() if LOADS_IN_PLACE.present(subject) else ():
         for shard in state["sharded"].local_shards():
             shard.tensor.zero_()
     expect.same("state", _state(optimizer, params), expected)

@@ -13,7 +13,7 @@ from .. import expect
 from ..clause import clause
 from ..named.side import through_a_file
 from ..subject import Subject, trusted
-from . import oracle
+from . import features, oracle
 from .cases import Block, Pass, Training
 from .contest import Contest, Runner
 
@@ -31,6 +31,8 @@ TRAINERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "replicate.gradients",
     "core",
     Training(),
+    features.REDUCES_IN_EVAL.probe,
+    features.ADDS_TO_MEANS.probe,
     Training(
         options=MANY_BUCKETS, passes=[Pass(), Pass(before="keep"), Pass("eval", before="zero"), Pass("no_grad"), Pass()]
     ),
@@ -95,10 +97,7 @@ def _bucket_count(runner: Runner) -> list[int]:
 @clause(
     "replicate.options",
     "core",
-    *(
-        Training(options=options)
-        for options in (MANY_BUCKETS, {"gradient_as_bucket_view": True}, {"static_graph": True})
-    ),
+    *(option.probe for option in features.OPTIONS),
     Training(options={"gradient_as_bucket_view": True}, passes=[Pass(before="zero", times=3), Pass(before="keep")]),
     Training(options={"static_graph": True}, blocks=[Block(used="never"), Block()]),
     Training(options=MANY_BUCKETS, variant="count-buckets"),
@@ -117,6 +116,7 @@ def options(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.unused",
     "core",
+    features.FINDS_UNUSED.probe,
     *(Training(blocks=[Block(used=used), Block()], options=FIND_UNUSED) for used in ("never", "rank-0", "in-turn")),
     Training(blocks=[Block(used="first-step")], options=FIND_UNUSED, passes=[Pass(before="keep", times=3)]),
 )
@@ -187,6 +187,8 @@ def comm_hook(subject: Subject, case: Training) -> None:
 def late_comm_hook(subject: Subject, case: Training) -> None:
     """A hook registered after the first forward is used, or refused."""
     contest, taken = Contest(subject, case).wrap(), []
+    if not hasattr(contest.theirs.called, "register_comm_hook"):
+        return  # that there are no hooks at all is for replicate.comm-hook to say
 
     def register(step: int) -> None:
         def call() -> None:

@@ -148,13 +148,13 @@ def slicing(subject: Subject, case: Training) -> None:
     replicated = subject.impl.replicate(model)
     for _ in range(2):
         for cut in (slice(1, None), slice(2), slice(None, None, 2), slice(0)):
-            piece = replicated[cut]
+            piece = model[cut]  # whether `replicated` is `model` is for replicate.in-place to say
             expect.that(isinstance(piece, plain_class), f"module[{cut}] is a {type(piece).__name__}")
             expect.that(list(piece) == children[cut], f"module[{cut}] holds {list(piece)}, not {children[cut]}")
         if plain_class is nn.Sequential:
             replicated(x).sum().backward()
             with torch.no_grad():
-                expect.same("the output of module[:2]", replicated[:2](x), children[1](children[0](x)))
+                expect.same("the output of module[:2]", model[:2](x), children[1](children[0](x)))
 
 
 @clause(
@@ -197,12 +197,15 @@ def refusals(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.bad-option",
     "strict",
-    *(Training(variant=keyword) for keyword in ("no_such_option", "find_unused_parameter", "bucket_cap", "self")),
+    *(
+        Training(variant=keyword, options={"bucket_cap_mb": 1})
+        for keyword in ("no_such_option", "find_unused_parameter", "bucket_cap", "self")
+    ),
 )
 def bad_option(subject: Subject, case: Training) -> None:
     """An unknown keyword is refused at the call (`TypeError`), and the call can be made again."""
     contest = Contest(subject, case)
     for value in (True, None):
-        options = {"bucket_cap_mb": 1, case.variant: value}
+        options = {**case.options, case.variant: value}
         expect.refusal(f"{case.variant}={value}", lambda: subject.impl.replicate(contest.theirs.model, **options))  # noqa: B023
     contest.wrap().run().compare()

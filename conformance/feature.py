@@ -1,0 +1,68 @@
+"""Keeps a missing feature from failing other clauses than its own.
+
+Cases mix features, to find faults in their interplay. Where an implementation lacks one, the other clauses run their
+cases without it. No fault escapes that way, because the probe that finds the lack is a pinned case of its own clause.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from .case import Case
+from .clause import REGISTERED
+from .errors import Mismatch
+from .subject import Subject
+
+REFUSALS = (TypeError, ValueError, NotImplementedError)
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    """It is missing if the check of `owner` raises one of `signs` for `probe`. `without` takes it out of a case."""
+
+    owner: str
+    probe: Case
+    without: Callable[[Any], Case]
+    signs: tuple[type[Exception], ...] = (Mismatch, *REFUSALS)
+
+    def __post_init__(self) -> None:
+        _FEATURES.append(self)
+
+    def present(self, subject: Subject) -> bool:
+        """Collective. The answer is kept for as long as the same ranks are together."""
+        answers = _ANSWERS.setdefault(dist.group.WORLD if subject.world_size > 1 else Feature, {})
+        if (key := (id(subject.impl), self)) not in answers:
+            passed = torch.tensor(float(self._passes(subject)), device=subject.device)
+            if subject.world_size > 1:
+                dist.all_reduce(passed, dist.ReduceOp.MIN)
+            answers[key] = bool(passed)
+        return answers[key]
+
+    def _passes(self, subject: Subject) -> bool:
+        owner = REGISTERED[self.owner]
+        assert self.probe in owner.pinned, f"{self.owner} must pin the probes of its features"
+        try:
+            owner.check(subject, self.probe)
+        except self.signs:
+            return False
+        except Mismatch:
+            pass  # it is there but faulty, and may show wherever it is used
+        return True
+
+
+_FEATURES: list[Feature] = []
+_ANSWERS: WeakKeyDictionary[Any, dict[tuple[int, Feature], bool]] = WeakKeyDictionary()
+
+
+def narrowed(subject: Subject, clause_id: str, case: Case) -> Case:
+    """The case without those features of other clauses that the implementation lacks."""
+    for feature in _FEATURES:
+        if feature.owner != clause_id and isinstance(case, type(feature.probe)):
+            plainer = feature.without(case)
+            if plainer != case and not feature.present(subject):
+                case = plainer
+    return case
