@@ -10,13 +10,17 @@ Status = Literal["failed", "incomplete", "passed"]
 
 @dataclass
 class Finding:
-    """`lost` maps each piece of state that the load did not bring back to how it differs."""
+    """`lost` maps each piece of state that the load did not bring back to how it differs.
+
+    `driven` says how the optimizer was run, and `symptom` how a failure showed, in a word or two.
+    """
 
     dtype: str
     status: Status
     reason: str
     lost: dict[str, str] = field(default_factory=dict)
     driven: str = ""
+    symptom: str = ""
 
     def __str__(self) -> str:
         lines = [f"{self.dtype}: {self.status}: {self.reason}"]

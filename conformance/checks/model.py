@@ -44,12 +44,13 @@ def check_model(
         doubts = []
         for step in range(1, steps + 1):
             doubts.append(_trusted(workers, f"step {step}", lambda twins: twins.step_ddp()))
-            differences = _judged(workers, f"step {step}", lambda twins: twins.step_wrapped())
-            if ranks := [rank for rank, difference in enumerate(differences) if difference]:
-                lines = [f"step {step}, rank {ranks[0]}: {differences[ranks[0]]}"]
-                lines += [f"Ranks that differ from plain DDP at this step: {', '.join(map(str, ranks))}."]
-                lines += [doubts[-1] or "The one-process oracle agrees with DDP."]
-                raise Mismatch("\n".join(lines))
+            by_rank = _judged(workers, f"step {step}", lambda twins: twins.step_wrapped())
+            # Causes before effects: one rank's wrong weights or buffers make the gradients of all ranks wrong.
+            for differences in zip(*by_rank, strict=True):
+                if ranks := [rank for rank, difference in enumerate(differences) if difference]:
+                    lines = [f"step {step}, rank {ranks[0]}: {differences[ranks[0]]}"]
+                    lines += [f"Other ranks that differ: {', '.join(map(str, ranks[1:])) or 'none'}."]
+                    raise Mismatch("\n".join([*lines, doubts[-1] or "The one-process oracle agrees with DDP."]))
     if any(doubts):
         warnings.warn(next(filter(None, doubts)), stacklevel=2)
 

@@ -55,8 +55,7 @@ def examine(
     """One finding for each dtype."""
     _require_target(optimizer)
     require_count("steps", steps, 4)
-    names = _dtype_names(dtypes)
-    for dtype in names:
+    for dtype in _dtype_names(dtypes):
         workers.create(partial(_trial, optimizer, dict(options), dtype, steps))
         try:
             (obstacle,) = workers.call(lambda trial: trial.rehearse())
@@ -65,7 +64,8 @@ def examine(
         try:
             yield obstacle or workers.call(lambda trial: trial.judge())[0]
         except RankFailed as error:
-            yield Finding(dtype, "failed", f"saving and resuming broke down: {describe(error.failure)}")
+            reason = f"saving and resuming broke down: {describe(error.failure)}"
+            yield Finding(dtype, "failed", reason, symptom=error.failure.kind)
 
 
 def name_of(optimizer: Target) -> str:
@@ -77,7 +77,9 @@ def _require_target(optimizer: object) -> None:
         if not all(optimizer.rpartition(":")):
             raise UsageError(f"{optimizer!r} is not MODULE:CLASS, as torch.optim:AdamW or my_file.py:MyOptimizer")
     elif not callable(optimizer):
-        raise UsageError(f"got a {type(optimizer).__name__} object: pass an optimizer class, or a function to build one")
+        raise UsageError(
+            f"got a {type(optimizer).__name__} object: pass an optimizer class, or a function to build one"
+        )
 
 
 def _dtype_names(dtypes: Sequence[object]) -> list[str]:

@@ -15,6 +15,7 @@ from .inventory import Inventory
 from .training import Recipe, Training, recipes
 
 _MOST_ERRORS = 3
+_LATENT = "state differs"  # told only if no pause shows it in the weights
 
 
 @dataclass
@@ -58,18 +59,17 @@ class Trial:
         try:
             whole = self._run(self._start(), saving=True)
         except Exception as error:
-            return self._finding("failed", f"it cannot be saved: {_explain(error)}")
+            return self._failure("raises", f"it cannot be saved: {_explain(error)}")
         if difference := _first(whole.weights, self.undisturbed.weights):
-            return self._finding("failed", f"calling state_dict() changes the run {difference}")
-        findings = []
-        for pause in self.pauses:
-            findings.append(self._resume(whole, pause))
-            if findings[-1].status != "passed":
-                return findings[-1]
+            return self._failure("diverges", f"calling state_dict() changes the run {difference}")
+        findings = [self._resume(whole, pause) for pause in self.pauses]
+        worst = min(findings, key=lambda one: (one.status != "failed", one.status == "passed", one.symptom == _LATENT))
+        if worst.status != "passed":
+            return worst
         if idle := self._state_without_effect(whole, self.pauses[0]):
             reason = f"a run that skips the load has the same weights, so {idle} was not put to the test"
             return self._finding("incomplete", f"{reason}: try more steps, or a larger learning rate")
-        return findings[0]
+        return worst
 
     def _resume(self, whole: Course, pause: int) -> Finding:
         lost: dict[str, str] = {}
@@ -80,16 +80,16 @@ class Trial:
             doing = "stepping"
             resumed = self._run(training, pause, saving=True)
         except Exception as error:
-            return self._finding("failed", f"resumed after step {pause}, {doing} raises {_explain(error)}", lost)
+            return self._failure("raises", f"resumed after step {pause}, {doing} raises {_explain(error)}", lost)
         if difference := _first(resumed.weights, whole.weights):
             # Some losses show only later, as that of a group which the scheduler no longer reaches.
             lost = lost or inventory.summarise(resumed.state[min(resumed.state)], whole.state[min(resumed.state)])
-            return self._finding("failed", f"resumed after step {pause}, it diverges {difference}", lost)
+            return self._failure("diverges", f"resumed after step {pause}, it diverges {difference}", lost)
         if difference := _first(resumed.state, whole.state):
             if unsteady := _first(self._run(self._start(), saving=True).state, whole.state):
                 return self._finding("incomplete", f"two uninterrupted runs disagree {unsteady}")
             reason = f"resumed after step {pause}, the weights agree so far, but the state differs {difference}"
-            return self._finding("failed", reason, lost)
+            return self._failure(_LATENT, reason, lost)
         # Scratch values have caught up by now. What has not may matter in a longer run.
         lasting = inventory.summarise(resumed.live[self.steps], whole.live[self.steps])
         reason = f"resumed after step {self.pauses[1]} or {self.pauses[0]}, it is exact up to step {self.steps}"
@@ -146,10 +146,14 @@ class Trial:
                 if lacking := [name for name in ("step", "state_dict", "load_state_dict") if not hasattr(built, name)]:
                     raise UsageError(f"it gives a {type(built).__name__}, which has no {', '.join(lacking)}")
                 return
-        raise UsageError(f"the optimizer cannot be built from parameters and {self.build.keywords}: {errors[0]}")
+        given = f" with {self.build.keywords}" if self.build.keywords else ""
+        raise UsageError(f"the optimizer cannot be built{given}: {errors[0]}")
 
     def _finding(self, status: Status, reason: str, lost: dict[str, str] | None = None) -> Finding:
         return Finding(self.dtype, status, reason, lost or {}, str(self.recipe))
+
+    def _failure(self, symptom: str, reason: str, lost: dict[str, str] | None = None) -> Finding:
+        return Finding(self.dtype, "failed", reason, lost or {}, str(self.recipe), symptom)
 
 
 def _first(actual: dict[int, Inventory], expected: dict[int, Inventory]) -> str:
@@ -162,13 +166,17 @@ def _first(actual: dict[int, Inventory], expected: dict[int, Inventory]) -> str:
 def _explain(error: Exception) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     file, headline = Path(frame.filename), str(error).strip().partition("\n")[0][:300]
-    place = "" if file.parent == Path(__file__).parent else f" ({file.parent.name}/{file.name}:{frame.lineno})"
-    return f"{type(error).__name__}: {headline}{place}"
+    place = (
+        "" if file.parent in (Path(__file__).parent, Path()) else f" ({file.parent.name}/{file.name}:{frame.lineno})"
+    )
+    return f"{type(error).__name__}{headline and ': '}{headline}{place}"
 
 
 def _load(target: str) -> Callable[..., Any]:
     module, _, name = target.rpartition(":")
     found: Any = functools.reduce(getattr, name.split("."), implementation.load(module))
     if not callable(found):
-        raise UsageError(f"{target} is a {type(found).__name__}: name an optimizer class, or a function that builds one")
+        raise UsageError(
+            f"{target} is a {type(found).__name__}: name an optimizer class, or a function that builds one"
+        )
     return found

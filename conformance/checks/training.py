@@ -31,7 +31,10 @@ class Recipe:
     no_scheduler: bool = False
 
     def __str__(self) -> str:
-        words = ["one group" if self.one_group else "two groups", "no scheduler" if self.no_scheduler else "a scheduler"]
+        words = [
+            "one group" if self.one_group else "two groups",
+            "no scheduler" if self.no_scheduler else "a scheduler",
+        ]
         extras = ("a closure", "create_graph=True", "sparse gradients", "2-D parameters only")
         return ", ".join([*words, *itertools.compress(extras, astuple(self))])
 
@@ -71,8 +74,7 @@ class Training:
     def start_scheduler(self) -> None:
         if not self.recipe.no_scheduler:
             groups = range(len(self.optimizer.param_groups))
-            factors = [lambda step, group=group: 1 / (1 + group + step / 10) for group in groups]
-            self.scheduler = LambdaLR(self.optimizer, factors)
+            self.scheduler = LambdaLR(self.optimizer, [_schedule(group) for group in groups])
 
     def step(self, number: int) -> None:
         seed_everything("step", number)
@@ -80,12 +82,13 @@ class Training:
 
         @torch.enable_grad()
         def closure() -> Tensor:
-            self.model.zero_grad()
+            getattr(self.optimizer, "zero_grad", self.model.zero_grad)()
             loss = nn.functional.cross_entropy(self.model(inputs), inputs[:, :8].argmax(dim=1))
-            loss.backward(create_graph=self.recipe.create_graph)
-            for param in self.model.parameters() if self.recipe.sparse else ():
-                assert param.grad is not None
-                param.grad = param.grad.to_sparse(1)
+            backward = getattr(self.optimizer, "backward", Tensor.backward)  # one that scales the loss has its own
+            backward(loss, **{"create_graph": True} if self.recipe.create_graph else {})
+            for param in self.model.parameters():
+                if self.recipe.sparse and param.grad is not None:
+                    param.grad = param.grad.to_sparse(1)
             return loss
 
         closure()  # sharpness-aware methods want gradients as well as a closure
@@ -145,6 +148,11 @@ class Training:
     def _load_weights(self, weights: Any) -> None:
         if weights is not None:
             self.model.load_state_dict(weights)
+
+
+def _schedule(group: int) -> Callable[[int], float]:
+    """Another rate for each group and each step."""
+    return lambda step: 1 / (1 + group + step / 10)
 
 
 def _takes_model(build: Callable[..., Any]) -> bool:

@@ -82,29 +82,30 @@ class Twins:
             self.tolerances[name] = tolerance.reduction(self.mass[name], gradient.dtype, self.size) + slack.get(name, 0)
         return doubt and f"At step {self.step} the one-process oracle {doubt}, so DDP alone decides."
 
-    def step_wrapped(self) -> str:
-        """Train the same step under the wrapper. Returns the first difference on this rank, if there is one."""
+    def step_wrapped(self) -> tuple[str, str, str]:
+        """Train the same step under the wrapper. Returns the first difference in weights, buffers and gradients."""
         self.twin.zero_grad()
         self._loss(self.wrapped, (self.rank, self._placed(self.batch))).backward()
+        params, twin_buffers = dict(self.twin.named_parameters()), dict(self.twin.named_buffers())
+        weights, buffers, gradients = expect.Closeness(), expect.Closeness(), expect.Closeness()
+        for name, param in self.plain.named_parameters():
+            weights.add(self.step, f"the weight {name}", _whole(params[name]), _whole(param), 0.0)
+            found, allowed = _whole(params[name].grad), self.tolerances.get(name, 0.0)
+            gradients.add(self.step, f"the gradient of {name}", found, _whole(param.grad), allowed)
+        for name, buffer in self.plain.named_buffers():
+            found = _whole(twin_buffers.get(name))
+            buffers.add(self.step, f"the buffer {name}", found, _whole(buffer), tolerance.floor(buffer))
+        differences = self._first(weights), self._first(buffers), self._first(gradients)
+        if not any(differences):
+            self._update()
+        return differences
+
+    def _first(self, closeness: expect.Closeness) -> str:
         try:
-            self._compare()
+            closeness.conclude()
         except Mismatch as mismatch:
             return str(mismatch).removeprefix(f"step {self.step}: ")
-        self._update()
         return ""
-
-    def _compare(self) -> None:
-        """Causes before effects: wrong weights or buffers make the gradients wrong too."""
-        closeness, params = expect.Closeness(), dict(self.twin.named_parameters())
-        buffers = dict(self.twin.named_buffers())
-        for name, param in self.plain.named_parameters():
-            closeness.add(self.step, f"the weight {name}", _whole(params[name]), param, 0.0)
-        for name, buffer in self.plain.named_buffers():
-            closeness.add(self.step, f"the buffer {name}", _whole(buffers.get(name)), buffer, tolerance.floor(buffer))
-        for name, param in self.plain.named_parameters():
-            found, allowed = _whole(params[name].grad), self.tolerances.get(name, 0.0)
-            closeness.add(self.step, f"the gradient of {name}", found, _whole(param.grad), allowed)
-        closeness.conclude()
 
     @torch.no_grad()
     def _update(self) -> None:

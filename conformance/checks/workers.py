@@ -18,7 +18,8 @@ Held = TypeVar("Held")
 Result = TypeVar("Result")
 
 _LOADING_SECONDS = 300  # a short timeout is meant for steps, and must not cut off the import of a large library
-_OWN_FRAME = re.compile(rf'^  File "({re.escape(str(ROOT / "conformance"))}|.*/importlib)/.*\n?(    .*\n?)*', re.M)
+# A frame of ours, or of the import system, with its line of source. It tells the user nothing.
+_OWN_FRAME = re.compile(rf"^({re.escape(str(ROOT / 'conformance'))}|\S*/importlib)/.*\n?(  .*\n?)?", re.MULTILINE)
 _held: Any = None
 
 
