@@ -26,6 +26,15 @@ class Subject:
         return torch.randn(tuple(shape), dtype=wide, generator=generator).to(self.device, dtype)
 
 
+def in_one_buffer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Equal tensors that are slices of one buffer for each dtype, as in a model with flattened parameters."""
+    slices = {}
+    for dtype in {tensor.dtype for tensor in tensors}:
+        members = [tensor.flatten() for tensor in tensors if tensor.dtype == dtype]
+        slices[dtype] = iter(torch.cat(members).split([len(member) for member in members]))
+    return [next(slices[tensor.dtype]).view(tensor.shape).detach() for tensor in tensors]
+
+
 @contextmanager
 def trusted() -> Iterator[None]:
     """Marks work that involves no implementation. An error in it is never held against one."""

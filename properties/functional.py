@@ -78,14 +78,15 @@ def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
                 trait = ""
             shape = (3, 2) if trait == "transposed" else shape
             gradients = "random" if gradients == "nan" and (algorithm == "Rprop" or kernel == "fused") else gradients
+            if algorithm == "SGD" and kernel == "fused" and "16" in dtype:  # torch.optim itself is wrong there
+                dtype = "float32"
             weights.append(Weight(shape, dtype, gradients, pick("absent", []), **{trait: True} if trait else {}))
         if "absent" in choose.axes and choose.chance():
             weights.insert(choose.number(0, len(weights)), Weight())
         options |= {kernel: True} if kernel else {}
         variant = choose("variant") if "variant" in choose.axes else ""
-        return Trajectory(
-            choose.number(0, 99), algorithm, choose("lr"), options, weights, steps, pick("scale", 1.0, 3), variant
-        )
+        rest = (steps, pick("scale", 1.0, 3), pick("flat", False, 4), variant)
+        return Trajectory(choose.number(0, 99), algorithm, choose("lr"), options, weights, *rest)
 
     return build
 
@@ -97,7 +98,7 @@ def _long(choose: Choose) -> Trajectory:
         {"betas": (0.99, 0.999)} if "betas" in _OPTIONS[algorithm] else {"momentum": 0.9} if algorithm == "SGD" else {}
     )
     options |= {"lr_decay": 0.1} if algorithm == "Adagrad" else {}
-    weights = [Weight((2,), "float64", "steady"), Weight((2,), "bfloat16")]
+    weights = [Weight((2,), "float64", "steady"), Weight((2,), "bfloat16", "late", from_zero=True)]
     return Trajectory(0, algorithm, 0.01, options, weights, steps=1100)
 
 
@@ -118,7 +119,8 @@ def spaces() -> dict[str, list[Space]]:
         "scale": (1.0, 1e-4, 1e3, 1e-9),
         "count": (2, 1, 5),
         "steps": (6, 1, 40),
-        "trait": ("", "transposed", "plain_tensor"),
+        "trait": ("", "from_zero", "transposed", "plain_tensor"),
+        "flat": _FLAG,
     }
     kernels: dict[str, Any] = {"kernel": ("", "foreach")}
     by_param = ("", "listed", "mixed")

@@ -164,6 +164,7 @@ def _axes(optimizers: Sequence[str], accelerated: bool, **others: Sequence[Any])
         "dtype": _DTYPES,
         "count": (3, 1, 2, 6, 12),
         "trait": ("", "frozen", "transposed"),
+        "flat": (False, True),
         "options": list(_OPTIONS),
         "kernel": (*_KERNELS, "capturable") if accelerated else _KERNELS,
         **others,
@@ -176,7 +177,7 @@ def _program(
     def build(choose: Choose) -> Program:
         setup = _setup(choose, any_dtype)
         variant = choose("variant") if "variant" in choose.axes else ""
-        places = {"target": choose.number(0, 11), "key": choose.number(0, 11)}
+        places = {"target": choose.number(0, 11), "key": choose.number(0, 11), "flat": choose.rarely("flat")}
         case = Program(**setup, ops=_ops(choose, setup, script), variant=variant, **places)
         return amend(choose, case) if amend else case
 

@@ -15,10 +15,11 @@ class Weight:
     shape: tuple[int, ...] = (4,)
     dtype: str = "float32"
     # random, steady (one sign), alternating, fading, gaps (some zeros), zeros, nan (one element, once),
-    # sparse (some rows), repeated (sparse, with rows that come twice)
+    # late (zeros until the last two steps), sparse (some rows), repeated (sparse, with rows that come twice)
     gradients: str = "random"
     absent: list[int] = field(default_factory=list)  # steps without a gradient, counted from 1
     transposed: bool = False
+    from_zero: bool = False  # so that the weight's own round-off hides nothing of the first updates
     plain_tensor: bool = False  # no nn.Parameter, and requires no grad
 
 
@@ -30,6 +31,7 @@ class Trajectory(Case):
     weights: list[Weight] = field(default_factory=lambda: [Weight(), Weight()])
     steps: int = count(4)
     scale: float = 1.0  # of the gradients
+    flat: bool = False  # the parameters are slices of one buffer
     variant: str = fixed("")
 
     def keywords(self) -> dict[str, Any]:

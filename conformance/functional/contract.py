@@ -11,7 +11,7 @@ from ..errors import Inapplicable
 from ..subject import Subject
 from .cases import ALGORITHMS, WITH_STEP_PARAM, Trajectory
 from .judge import Gradients, Judge
-from .stepping import busy, functional_class
+from .stepping import busy, by_position, functional_class
 
 
 @clause(
@@ -123,3 +123,6 @@ def validation(subject: Subject, case: Trajectory) -> None:
     expect.refusal(
         f"{what} and no parameters", lambda: build([], _allow_empty_param_list=True, **case.keywords()), named
     )
+    args, keywords = by_position(case)
+    if len(args) <= 2:  # what the later positions mean is for functional.positional to say
+        expect.refusal(f"{what}, by position,", lambda: build([torch.zeros(1)], *args, **keywords), named)

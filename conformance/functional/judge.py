@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from .. import expect
 from ..errors import Inapplicable
-from ..subject import Subject, trusted
+from ..subject import Subject, in_one_buffer, trusted
 from .cases import Trajectory, Weight
 
 Gradients = list[Tensor | None]
 
 _COPIES = 8
 _MULTIPLE = 6  # of the round-off that the trusted side shows
-_FLOOR_ULPS = 4
+_FLOOR_ULPS = 8  # an update is a dozen operations, each rounded by up to half of one
 _KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
 
@@ -30,7 +30,7 @@ class Judge:
         self._algorithm = getattr(torch.optim, case.algorithm)
         self._options = {key: value for key, value in case.keywords().items() if key not in _KERNEL_OPTIONS}
         self.start = [
-            subject.random(weight.shape, getattr(torch, weight.dtype), case.seed, index)
+            subject.random(weight.shape, getattr(torch, weight.dtype), case.seed, index) * (not weight.from_zero)
             for index, weight in enumerate(case.weights)
         ]
         columns = [self._gradients(index, weight) for index, weight in enumerate(case.weights)]
@@ -38,6 +38,7 @@ class Judge:
 
     def parameters(self) -> list[Tensor]:
         values = [_laid_out(start, weight) for start, weight in zip(self.start, self.case.weights, strict=True)]
+        values = in_one_buffer(values) if self.case.flat else values
         return [
             v if weight.plain_tensor else nn.Parameter(v) for v, weight in zip(values, self.case.weights, strict=True)
         ]
@@ -52,7 +53,9 @@ class Judge:
         expect.same("the dtypes", [param.dtype for param in params], [start.dtype for start in self.start])
         actual = _stacked(course)
         floors = [_floor(*pair) for pair in zip(expected, self.start, strict=True)]
-        if all(((one - other).abs() <= floor).all() for one, other, floor in zip(actual, expected, floors, strict=True)):
+        if all(
+            ((one - other).abs() <= floor).all() for one, other, floor in zip(actual, expected, floors, strict=True)
+        ):
             return  # no need to find out how much more would be allowed
         with trusted():
             noisy = self._noisy_courses()
@@ -73,6 +76,8 @@ class Judge:
             values = values / (1 + time) ** 2
         elif kind in ("gaps", "zeros"):
             values = values * (values.abs() > (0.7 if kind == "gaps" else math.inf))
+        elif kind == "late":
+            values = values * (time >= steps - 2)
         elif kind == "nan" and values.numel():
             values[steps // 2].view(-1)[0] = math.nan
         rows = [_laid_out(row, weight) for row in (values * self.case.scale).to(dtype)]

@@ -36,6 +36,16 @@ def functional_class(subject: Subject, case: Trajectory) -> Any:
     return subject.impl.functional_optim_map[getattr(torch.optim, case.algorithm)]
 
 
+def by_position(case: Trajectory) -> tuple[list[Any], dict[str, Any]]:
+    """The options as `torch.optim` takes them by position, and those that it takes only by keyword."""
+    keywords = case.keywords()
+    _, *parameters = inspect.signature(getattr(torch.optim, case.algorithm)).parameters.values()
+    slots = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    last = max((index for index, slot in enumerate(slots) if slot.name in keywords), default=-1)
+    args = [keywords.pop(slot.name, slot.default) for slot in slots[: last + 1]]
+    return args, keywords
+
+
 def follow_step(subject: Subject, case: Trajectory) -> None:
     judge = Judge(subject, case)
     params = judge.parameters()
@@ -116,11 +126,7 @@ def defaults(subject: Subject, case: Trajectory) -> None:
 )
 def positional(subject: Subject, case: Trajectory) -> None:
     """Positional arguments mean what they do in `torch.optim`."""
-    keywords = case.keywords()
-    _, *parameters = inspect.signature(getattr(torch.optim, case.algorithm)).parameters.values()
-    slots = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    last = max((index for index, slot in enumerate(slots) if slot.name in keywords), default=-1)
-    args = [keywords.pop(slot.name, slot.default) for slot in slots[: last + 1]]
+    args, keywords = by_position(case)
     judge = Judge(subject, case)
     params = judge.parameters()
     optimizer = functional_class(subject, case)(params, *args, **keywords)

@@ -37,6 +37,7 @@ class Program(Case):
     options: dict[str, Any] = field(default_factory=dict)
     params: list[Param] = field(default_factory=lambda: [Param("b"), Param("a")])
     groups: list[dict[str, Any]] = field(default_factory=list)  # their options; none: `param_groups` is not passed
+    flat: bool = False  # the parameters are slices of one buffer
     ops: list[Op] = field(default_factory=list)
     # What the clause does with the optimizer afterwards. Each clause names its own variants.
     variant: str = fixed("")

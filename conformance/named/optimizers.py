@@ -123,7 +123,9 @@ WRAPPED = {
     "Momentum": Wrapped(optim.SGD, {**_COMMON, "momentum": 0.3}, {"momentum": 0.9}),
     "Nesterov": Wrapped(optim.SGD, {**_COMMON, "momentum": 0.3}, {"momentum": 0.9, "nesterov": True}),
     "Adamax": Wrapped(optim.Adamax, _ADAM),
-    "Adagrad": Wrapped(optim.Adagrad, {**_COMMON, "lr_decay": 0.3, "eps": 0.07}, {"initial_accumulator_value": 0.1}, eager=True),
+    "Adagrad": Wrapped(
+        optim.Adagrad, {**_COMMON, "lr_decay": 0.3, "eps": 0.07}, {"initial_accumulator_value": 0.1}, eager=True
+    ),
     "Adadelta": Wrapped(optim.Adadelta, {**_COMMON, "rho": 0.3, "eps": 0.07}),
     "RMSprop": Wrapped(optim.RMSprop, {**_COMMON, "alpha": 0.3, "eps": 0.07}),
     "CenteredRMSprop": Wrapped(optim.RMSprop, {**_COMMON, "eps": 0.07}, {"centered": True, "momentum": 0.5}),

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 
 from .. import expect
 from ..errors import Inapplicable
-from ..subject import Subject
+from ..subject import Subject, in_one_buffer
 from .cases import Param, Program
 from .optimizers import WRAPPED
 
@@ -34,18 +34,17 @@ class Side:
         if not case.params:
             raise Inapplicable("the case has no parameters")
         self.subject, self.case, self.wrapped = subject, case, WRAPPED[case.optimizer]
-        self.params = dict(
-            zip((p.name for p in case.params), spread([self._create(p) for p in case.params]), strict=True)
-        )
+        values = [self._values(param) for param in case.params]
+        values = in_one_buffer(values) if case.flat else values
+        created = [nn.Parameter(value, not param.frozen) for value, param in zip(values, case.params, strict=True)]
+        self.params = dict(zip((param.name for param in case.params), spread(created), strict=True))
         self.aliases = {param.alias: param.name for param in case.params if param.alias is not None}
         self.optimizer: Any = None
         self.scheduler: Any = None
 
-    def _create(self, param: Param) -> nn.Parameter:
+    def _values(self, param: Param) -> Tensor:
         values = self.subject.random(param.shape, getattr(torch, param.dtype), self.case.seed, param.name)
-        if param.transposed and values.dim() > 1:
-            values = values.mT.contiguous().mT
-        return nn.Parameter(values, requires_grad=not param.frozen)
+        return values.mT.contiguous().mT if param.transposed and values.dim() > 1 else values
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         return [*self.params.items(), *((alias, self.params[name]) for alias, name in self.aliases.items())]

@@ -38,6 +38,8 @@ def serve(folder: Path, descriptor: int) -> None:
             task = connection.recv_bytes()
         except (EOFError, OSError):
             return
+        if not task:
+            os._exit(0)  # with the connection still open, so that its closing means that the process has gone
         os.ftruncate(output, 0)
         running.set()
         reply = _perform(task)

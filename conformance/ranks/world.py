@@ -18,6 +18,7 @@ from .local import LocalLauncher
 Result = TypeVar("Result")
 
 _SETUP_SECONDS = 120
+_LEAVING_SECONDS = 2
 _GRACE_SECONDS = 0.3  # for the peers of a rank that failed: they may be about to finish, or blocked for good
 _TASKS_PER_WORKER = 2000  # then it is replaced, so that a leak in the implementation or in torch stays bounded
 
@@ -69,6 +70,13 @@ class World:
                 raise CannotRun(f"the hardware could not be examined: {error}") from None
 
     def close(self) -> None:
+        """Workers get a moment to leave by themselves, which lets a coverage tool in them save its data."""
+        for worker in self._workers.values():
+            with contextlib.suppress(OSError):
+                worker.connection.send_bytes(b"")
+        with contextlib.suppress(OSError):
+            for worker in self._workers.values():
+                wait([worker.connection], _LEAVING_SECONDS)
         self._end(list(self._workers))
         self._tasks = 0
 

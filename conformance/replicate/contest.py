@@ -59,8 +59,7 @@ class Runner:
         self.forward: Callable[[Tensor, Moment], Tensor] = lambda x, at: self.called(x, at)
         self.records: list[Record] = []
         self.syncing = True
-        # Weights move between passes without regard to gradients, so both sides keep bit-equal weights.
-        self.after_backward: Callable[[], object] = self.shrink_weights
+        self.after_backward: Callable[[], object] = lambda: shrink_weights(self.model)
         self.before_pass: Callable[[int], object] = lambda step: None
 
     def run(self) -> None:
@@ -105,10 +104,12 @@ class Runner:
             elif how == "zero" and param.grad is not None:
                 param.grad.zero_()
 
-    @torch.no_grad()
-    def shrink_weights(self) -> None:
-        for param in self.model.parameters():
-            param.mul_(0.875)
+
+@torch.no_grad()
+def shrink_weights(model: nn.Module) -> None:
+    """Weights move between passes without regard to gradients, so both sides keep bit-equal weights."""
+    for param in model.parameters():
+        param.mul_(0.875)
 
 
 class DdpRunner(Runner):

@@ -1,8 +1,7 @@
 """The second judge: the same schedule in one process and in float64. Where it and DDP disagree, DDP decides."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from .. import expect
 from ..subject import Subject
 from . import models
 from .cases import Training
-from .contest import Contest
+from .contest import Contest, shrink_weights
 from .models import Model, Moment
 
 _MULTIPLE = 4  # of the round-off that DDP shows
@@ -61,18 +60,15 @@ def round_off(found: Tensor | None, exact: Tensor | None, most_ulps: float = _MO
     return min(_MULTIPLE * error, most_ulps * torch.finfo(found.dtype).eps * wide.abs().max().item())
 
 
+def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]]:
+    """For each pass, when the weights move as `Runner` moves them."""
+    return [
+        {name: expect.snapshot(param.grad) for name, param in model.named_parameters()}
+        for model in course(subject, case, lambda model: lambda: shrink_weights(model))
+    ]
+
+
 def gradient_slack(contest: Contest) -> Callable[[int, str], float]:
-    """Computed only once a gradient differs from DDP's at all."""
-    exact: list[dict[str, Any]] = []
-
-    def shrinker(model: Model) -> Callable[[], object]:
-        return lambda: [param.data.mul_(0.875) for param in model.parameters()]
-
-    def slack(step: int, name: str) -> float:
-        if not exact:
-            case = dataclasses.replace(contest.case, autocast=False)
-            for model in course(contest.subject, case, shrinker):
-                exact.append({name: expect.snapshot(param.grad) for name, param in model.named_parameters()})
-        return round_off(contest.ddp.records[step - 1].parameters[name][1], exact[step - 1][name])
-
-    return slack
+    """The oracle runs only once a gradient differs from DDP's at all."""
+    exact = functools.cache(lambda: gradients(contest.subject, contest.case))
+    return lambda step, name: round_off(contest.ddp.records[step - 1].parameters[name][1], exact()[step - 1][name])

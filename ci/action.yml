@@ -1,0 +1,50 @@
+name: torchcert gate
+description: Certifies an implementation on the runner's GPUs, in the job's own Python environment.
+inputs:
+  impl:
+    description: A .py path, a module name or a bundled name.
+    required: true
+  parts:
+    description: The parts that it must claim, separated by spaces.
+    required: true
+  allow-partial:
+    description: Accept a narrowed run, such as one with --world-size 2 on two GPUs.
+    default: "false"
+  options:
+    description: Further options of torchcert certify, separated by spaces.
+    default: ""
+  python:
+    description: The interpreter that has torch and the implementation's dependencies.
+    default: python
+  artifact:
+    description: The name under which the report is uploaded.
+    default: torchcert-report
+runs:
+  using: composite
+  steps:
+    - name: Install torchcert
+      shell: bash
+      env:
+        PYTHON: ${{ inputs.python }}
+      run: '"$PYTHON" -m pip install "$GITHUB_ACTION_PATH/.."'
+    - name: Certify
+      shell: bash
+      env:
+        PYTHON: ${{ inputs.python }}
+        IMPL: ${{ inputs.impl }}
+        PARTS: ${{ inputs.parts }}
+        ALLOW_PARTIAL: ${{ inputs.allow-partial }}
+        OPTIONS: ${{ inputs.options }}
+      run: |
+        set -f
+        arguments=(--impl "$IMPL")
+        for part in $PARTS; do arguments+=(--part "$part"); done
+        for option in $OPTIONS; do arguments+=("$option"); done
+        if [ "$ALLOW_PARTIAL" = true ]; then arguments+=(--allow-partial); fi
+        "$PYTHON" "$GITHUB_ACTION_PATH/gate.py" "${arguments[@]}" --report "$RUNNER_TEMP/torchcert-report"
+    - name: Upload the report
+      if: always()
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.artifact }}
+        path: ${{ runner.temp }}/torchcert-report

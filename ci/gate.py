@@ -1,0 +1,60 @@
+"""The GPU gate, for any CI system. It is green only if every clause of the named parts ran on the device and passed.
+
+Options that are not listed here go to `torchcert certify`.
+"""
+
+import argparse
+import html
+import os
+import sys
+from pathlib import Path
+
+from conformance import certificate, certify_command, cli
+from conformance.reports import terminal, wording
+
+_REFUSED = 3
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--impl", required=True, help="a .py path, a module or a bundled name")
+    parser.add_argument("--part", required=True, action="append", help="a part that it must claim; repeatable")
+    parser.add_argument("--device", default="cuda", help="default: cuda")
+    parser.add_argument("--allow-partial", action="store_true", help="accept the verdict partial, as on two GPUs")
+    parser.add_argument(
+        "--summary", type=Path, default=os.environ.get("GITHUB_STEP_SUMMARY"), help="Markdown to append to"
+    )
+    certify_command.add_report_argument(parser)
+    return parser
+
+
+def summary(result: certificate.Certificate | None, code: int) -> str:
+    """All that came from the implementation stands escaped in one preformatted block."""
+    heading = f"## torchcert gate: {'green' if code == 0 else f'red (exit {code})'}\n\n"
+    if result is None:
+        return f"{heading}There is no certificate. The log has the cause.\n"
+    header, *rows = wording.tally(result)
+    table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))
+    failures = [terminal.describe(clause) for clause in result["clauses"] if clause["status"] == "failed"]
+    stale = [f"{clause['id']}: {wording.STALE}" for clause in result["clauses"] if clause.get("stale")]
+    text = "\n\n".join([wording.verdict_line(result), *wording.caveats(result), *stale, *failures])
+    return f"{heading}{table}\n<pre>{html.escape(text)}</pre>\n"
+
+
+def main(arguments: list[str]) -> int:
+    certify_command.forget_earlier_run(arguments)
+    args, others = _parser().parse_known_args(arguments)
+    chosen = [f"--impl={args.impl}", f"--device={args.device}", f"--report={args.report}"]
+    code = cli.main(["certify", *chosen, *(f"--part={part}" for part in args.part), *others])
+    result = certificate.read(args.report) if (args.report / certificate.FILE).exists() else None
+    if result and result["verdict"] == "partial" and not args.allow_partial:
+        print("gate: the run was narrowed, and the gate accepts that only with --allow-partial", file=sys.stderr)
+        code = _REFUSED
+    if args.summary:
+        with args.summary.open("a", encoding="utf-8") as file:
+            file.write(summary(result, code))
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

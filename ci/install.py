@@ -1,0 +1,49 @@
+"""Fills a tox environment. Torch is installed once, in a folder that all environments borrow it from.
+
+Arguments are extras of the package. TORCHCERT_DEPS holds further arguments for pip, and TORCHCERT_TORCH a version.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HERE = Path(sys.prefix)
+
+
+def pip_install(*arguments: str) -> None:
+    command = [sys.executable, "-m", "pip", "install", "-q", "-c", str(HERE / "constraints.txt"), *arguments]
+    if subprocess.run(command).returncode:
+        sys.exit(2)  # as for an implementation that cannot be loaded: 1 would say that it failed
+
+
+def borrow_torch(version: str) -> None:
+    shared = HERE.parent / f"torch-{version}-{sys.implementation.cache_tag}"
+    if not (shared / "complete").exists():
+        print(f"Installing torch {version}, once for all environments", flush=True)
+        pip_install("--upgrade", "--target", str(shared), "torch")
+        (shared / "complete").touch()
+    Path(sysconfig.get_path("purelib"), "shared-torch.pth").write_text(f"{shared}\n")
+
+
+def main(extras: list[str]) -> None:
+    pins = (ROOT / "ci" / "constraints.txt").read_text()
+    (pinned,) = re.findall(r"(?m)^torch==(.*)$", pins)
+    version = os.environ.get("TORCHCERT_TORCH") or pinned
+    pins = pins.replace(f"torch=={pinned}", f"torch=={version}")
+    (HERE / "constraints.txt").write_text(pins)
+    borrow_torch(version)
+
+    theirs = shlex.split(os.environ.get("TORCHCERT_DEPS", ""))
+    request, done = repr((pins, extras, (ROOT / "pyproject.toml").read_text())), HERE / "installed"
+    if theirs or not done.exists() or done.read_text() != request:  # theirs may be folders that have changed
+        pip_install("-e", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT), *theirs)
+        done.write_text(request)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

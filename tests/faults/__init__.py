@@ -1,0 +1,1 @@
+"""Planted faults, and the measurement of how many the suite catches."""

@@ -1,0 +1,32 @@
+"""Runs the profile `certify` on a faulty implementation, up to the first clause that fails."""
+
+import contextlib
+from functools import cache
+
+from conformance.examiner import Examiner
+from conformance.ranks import World
+from conformance.ranks.world import shared_launcher
+from conformance.settings import Settings
+from properties.generation import generated_cases
+
+
+@cache
+def _generated(clause_id):
+    return list(generated_cases(clause_id, Settings()))
+
+
+def _lazily(clause_id):
+    yield from _generated(clause_id)
+
+
+def first_failure(impl, clauses, timeout=None, generated=True):
+    """The outcome of the first of `clauses` that fails, or None."""
+    with contextlib.closing(World(shared_launcher())) as world:
+        examiner = Examiner(world, Settings(impl, timeout=timeout))
+        for clause in clauses:
+            outcome = examiner.examine(clause, _lazily(clause.id) if generated else (), explain=False)
+            if outcome.failure:
+                return outcome
+            if outcome.not_run:
+                raise RuntimeError(f"{clause.id} could not run: {outcome.not_run}")
+    return None

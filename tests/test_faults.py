@@ -1,0 +1,72 @@
+"""A seeded share of the planted faults, and how their failures are explained. `tox -e faults` runs them all."""
+
+import contextlib
+import dataclasses
+import random
+
+import pytest
+
+from conformance import catalogue
+from conformance.case import to_data
+from conformance.examiner import Examiner
+from conformance.functional.cases import Trajectory, Weight
+from conformance.ranks import World
+from conformance.ranks.world import shared_launcher
+from conformance.replicate.cases import Block, Pass, Training
+from conformance.settings import Settings
+
+from .conftest import write
+from .faults.catalogue import FAULTS
+from .faults.hunt import first_failure
+
+
+def test_the_catalogue_covers_every_clause_and_still_applies():
+    assert {fault.clause for fault in FAULTS.values()} == set(catalogue.CLAUSES)
+    assert len(FAULTS) >= 100
+    assert 3 * sum(fault.blind for fault in FAULTS.values()) >= len(FAULTS)
+    for fault in FAULTS.values():
+        for name, text in fault.sources().items():
+            compile(text, name, "exec")
+
+
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(FAULTS), 30))
+def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
+    assert first_failure(FAULTS[name].plant(tmp_path), [catalogue.CLAUSES[FAULTS[name].clause]])
+
+
+def explained(impl, clause_id, case):
+    clause = dataclasses.replace(catalogue.CLAUSES[clause_id], pinned=[case])
+    with contextlib.closing(World(shared_launcher())) as world:
+        return Examiner(world, Settings(impl, profile="deep", world_sizes=(3,))).examine(clause)
+
+
+def test_a_numeric_failure_shrinks_to_what_matters(tmp_path):
+    options = {"momentum": 0.8, "weight_decay": 0.1, "maximize": True}
+    large = Trajectory(7, options=options, weights=[Weight((2, 3), "float64"), Weight(), Weight()], steps=30)
+    outcome = explained(FAULTS["momentum-zeroed-each-step"].plant(tmp_path), "functional.step", large)
+    assert to_data(outcome.witness[0].case) == {"options": {"momentum": 0.8}, "weights": [{}], "steps": 2}
+    assert outcome.failure.message.startswith("step 2: parameter 0")
+    assert [error > tolerance for error, tolerance in outcome.failure.errors] == [False, True]
+
+
+def test_a_failure_shrinks_across_ranks(tmp_path):
+    large = Training(3, [Block("conv"), Block(depth=2)], "float64", passes=[Pass(times=4)], variant="local")
+    outcome = explained(FAULTS["late-hook-dropped"].plant(tmp_path), "replicate.comm-hook.late", large)
+    (trial,) = outcome.witness
+    assert (trial.world_size, trial.case.blocks, trial.case.dtype) == (2, [], "float32")
+
+
+def test_a_fault_that_needs_an_earlier_case_keeps_it(tmp_path):
+    source = """
+        import reference
+        built = []
+
+        def NamedOptimizer(*args, **kwargs):
+            built.append(1)
+            return reference.NamedOptimizer(*args, **kwargs) if len(built) == 1 else None
+    """
+    with contextlib.closing(World(shared_launcher())) as world:
+        examiner = Examiner(world, Settings(str(write(tmp_path / "mine.py", source))))
+        outcome = examiner.examine(catalogue.CLAUSES["named.construct"])
+    assert len(outcome.witness) == 2
+    assert "did not recur" not in outcome.failure.message

@@ -1,0 +1,104 @@
+"""Known-failure files, and the verdicts that follow from them."""
+
+import tomllib
+
+import pytest
+
+from conformance import catalogue, certificate, cli, known_failures
+from conformance.errors import Failure, UsageError
+from conformance.examiner import Outcome, Trial
+from conformance.known_failures import Entry
+
+from .conftest import ROOT
+
+TIED = catalogue.CLAUSES["named.tied"]
+
+
+def read(tmp_path, content, torch="2.13.0+cpu"):
+    (tmp_path / "known.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return known_failures.read(tmp_path / "known.toml", torch)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '["named.init-state"]\nreason = "é"\n["named.init-state.pure"]\nreason = "é"',
+        '\ufeffformat = 1\r\n["named.init-state"]\r\nreason = """\r\né\r\n"""\r\n["named.init-state.pure"]\r\nreason = "é"',
+        '[named.init-state]\nreason = "é"\n[named.init-state.pure]\nreason = "é"',
+        '"named.init-state" = "é"\nnamed.init-state.pure = "é"',
+    ],
+)
+def test_spellings_read_the_same(tmp_path, content):
+    assert read(tmp_path, content) == {"named.init-state": Entry("é"), "named.init-state.pure": Entry("é")}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('"named.load.atomik" = "r"', "nearest is 'named.load.atomic'"),
+        ('["named.tied"]', "needs a reason"),
+        ('"named.tied" = " "', "needs a reason"),
+        ('["named.tied"]\nreason = "r"\nreson = "r"', "unknown key 'reson'"),
+        ('["named.tied"]\nreason = "r"\ntorch = 2.13', "takes a range"),
+        ('["named.tied"]\nreason = "r"\nallow = "hang"', "takes a list"),
+        ('"named.tied" = "r"\nnamed.tied = "r"', "twice"),
+        ("format = 2", "format 2"),
+        ("[", "known.toml"),
+        ('"named.tied" = "r"'.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, content, cause):
+    with pytest.raises(UsageError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(("torch", "applies"), [("2.12.1", False), ("2.13.0a0+git1", True), ("2.14.0", False)])
+def test_an_entry_may_be_for_some_versions(tmp_path, torch, applies):
+    assert bool(read(tmp_path, '["named.tied"]\nreason = "r"\ntorch = ">=2.13,<2.14"', torch)) == applies
+
+
+def failed(kind="mismatch", message="m"):
+    return Outcome(TIED.id, 1, failure=Failure(kind, message), witness=[Trial(TIED.pinned[0], 1)])
+
+
+PASSED, LOST, CAPPED = Outcome(TIED.id, 5), Outcome(TIED.id, not_run="lost"), Outcome(TIED.id, left_out=1)
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "narrowed", "verdict"),
+    [
+        ([(PASSED, None)], False, "certified"),
+        ([(PASSED, None), (failed(), Entry("r"))], False, "known-failures"),
+        ([(failed(), Entry("r"))], True, "partial"),
+        ([(PASSED, None), (CAPPED, None)], True, "partial"),
+        ([(PASSED, Entry("r"))], True, "partial"),  # it has not passed all of its cases
+        ([(PASSED, None), (LOST, Entry("r"))], True, "incomplete"),
+        ([], False, "incomplete"),
+        ([(LOST, None), (failed(), None)], True, "failed"),
+        ([(failed("crash"), Entry("r", ("hang",)))], False, "failed"),
+        ([(PASSED, Entry("r"))], False, "failed"),
+    ],
+)
+def test_the_first_verdict_that_applies_wins(outcomes, narrowed, verdict):
+    entries = [certificate.clause_entry(TIED, outcome, known, not narrowed) for outcome, known in outcomes]
+    assert certificate.verdict({"clauses": entries, "incomplete": "", "narrowed": narrowed}) == verdict
+
+
+def test_a_starting_file_excuses_what_failed(tmp_path):
+    entry = certificate.clause_entry(TIED, failed("hang", 'a "quote" \\ 😀\nmore'), None, True)
+    assert read(tmp_path, known_failures.starting_file({"clauses": [entry]})) == {
+        TIED.id: Entry('a "quote" \\ 😀', ("hang",))
+    }
+
+
+def test_the_command_never_overwrites(tmp_path):
+    arguments = ["known-failures", str(ROOT / "tests" / "stored"), "-o", str(tmp_path / "known.toml")]
+    assert cli.main(arguments) == 0
+    assert "named.tied" in tomllib.loads((tmp_path / "known.toml").read_text())
+    assert cli.main(arguments) == 2
+
+
+def test_the_bundled_files_are_valid():
+    files = list((ROOT / "conformance" / "adapters" / "known_failures").glob("*.toml"))
+    assert files
+    assert all(known_failures.read(file, "2.13.0") for file in files)

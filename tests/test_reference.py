@@ -1,0 +1,106 @@
+"""What the reference promises beyond the clauses."""
+
+import sys
+from collections import namedtuple
+
+import pytest
+import torch
+from torch import nn
+
+import reference
+from conformance.ranks import run_on_ranks
+
+from .conftest import ROOT, run
+
+
+def test_importing_it_needs_torch_alone_and_changes_nothing_there(tmp_path):
+    script = """
+import sys, torch
+from torch.distributed.optim.utils import functional_optim_map
+watched = [torch.optim.Optimizer, torch.optim.SGD, torch.nn.Module, torch.nn.parallel.DistributedDataParallel]
+look = lambda: ([dict(vars(cls)) for cls in watched], dict(functional_optim_map), torch.get_rng_state().tolist())
+before = look()
+sys.modules.update(dict.fromkeys(["conformance", "properties", "pytest", "hypothesis", "cloudpickle"]))
+import reference
+assert look() == before
+"""
+    result = run([sys.executable, "-c", script], tmp_path)
+    assert result.code == 0, result.output
+
+
+def test_adam_by_hand():
+    weight = torch.tensor([1.0])
+    reference.as_functional_optim(torch.optim.Adam, lr=0.1, eps=0.0).step_param(weight, torch.tensor([5.0]))
+    assert weight.item() == pytest.approx(0.9)  # the first step is lr, whatever the gradient's size
+
+
+def test_the_oracle_by_hand():
+    model = nn.ParameterDict({name: torch.ones(1) for name in ("both", "one", "none")})
+    Batch = namedtuple("Batch", "inputs")
+    batches = [Batch({"both": torch.tensor(2.0), "one": torch.tensor(6.0)}), Batch({"both": torch.tensor(4.0)})]
+    means = reference.mean_gradients(model, batches, lambda m, b: sum(m[name] * x for name, x in b.inputs.items()))
+    assert {name: None if mean is None else mean.item() for name, mean in means.items()} == {
+        "both": 3.0,
+        "one": 3.0,
+        "none": None,
+    }
+    assert means["both"].dtype == torch.float64
+    assert (model["both"].grad, model["both"].dtype) == (None, torch.float32)
+    with pytest.raises(ValueError, match="one batch for each rank"):
+        reference.mean_gradients(model, [], None)
+
+
+def test_the_oracle_of_the_suite_agrees_with_ddp():
+    def distances():
+        import torch.distributed as dist
+
+        from conformance.replicate import oracle
+        from conformance.replicate.cases import Block, Pass, Training
+        from conformance.replicate.contest import Contest
+        from conformance.subject import Subject
+
+        subject = Subject(reference, torch.device("cpu"), dist.get_rank(), 3)
+        blocks = [Block(kind) for kind in ("attention", "embedding", "dropout", "conv")]
+        case = Training(blocks=blocks, passes=[Pass(), Pass("eval", before="keep"), Pass("no_grad"), Pass()])
+        contest = Contest(subject, case).wrap().run()
+        return [
+            (record.parameters[name][1] - exact).abs().max().item()
+            for record, gradients in zip(contest.ddp.records, oracle.gradients(subject, case), strict=True)
+            for name, exact in gradients.items()
+            if exact is not None
+        ]
+
+    found = run_on_ranks(distances, 3)[0]
+    assert len(found) == 3 * 8
+    assert 0 < max(found) < 1e-6
+
+
+def test_a_refusal_names_the_parameter_both_values_and_the_remedy():
+    optimizer = reference.NamedOptimizer({"head.weight": nn.Parameter(torch.ones(2, 3))}, torch.optim.Adam)
+    optimizer.init_state()
+    checkpoint = optimizer.state_dict()
+    checkpoint["state"]["head.weight"]["exp_avg"] = torch.ones(3)
+    with pytest.raises(ValueError, match=r"'head.weight'.*\[3\].*\[2, 3\].*load it into"):
+        optimizer.load_state_dict(checkpoint)
+    checkpoint["state"]["head.weight"]["exp_avg"] = torch.ones(2, 3, device="meta")
+    with pytest.raises(ValueError, match="meta device"):
+        optimizer.load_state_dict(checkpoint)
+    with pytest.raises(ValueError, match="lacks"):
+        optimizer.load_state_dict({"state": {}})
+
+
+def test_what_cannot_be_keyed_by_name_is_refused():
+    weight = nn.Parameter(torch.ones(1))
+    with pytest.raises(ValueError, match="two parameters are named"):
+        reference.NamedOptimizer([("w", weight), ("w", nn.Parameter(torch.ones(1)))], torch.optim.SGD)
+    optimizer = reference.NamedOptimizer({"w": weight}, torch.optim.SGD)
+    optimizer.state["count"] = 3
+    with pytest.raises(ValueError, match="'count'"):
+        optimizer.state_dict()
+
+
+def test_the_examples_in_the_manual_run():
+    blocks = (ROOT / "docs" / "oracle.md").read_text().split("```python\n")[1:]
+    assert len(blocks) >= 2
+    for block in blocks:
+        exec(block.partition("```")[0], {})

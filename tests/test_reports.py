@@ -1,0 +1,84 @@
+"""The reports, the pages that are generated, and files that an earlier release stored."""
+
+import copy
+import dataclasses
+import json
+import runpy
+import sys
+
+import pytest
+
+from conformance import case, catalogue, certificate, cli
+from conformance.functional import cases as functional
+from conformance.named import cases as named
+from conformance.replicate import cases as replicate
+from conformance.reports import comparison, html
+
+from .conftest import ROOT, write
+
+STORED = ROOT / "tests" / "stored"
+
+
+def test_the_specification_page_is_current(capsys):
+    assert cli.main(["clauses", "--markdown"]) == 0
+    assert capsys.readouterr().out == (ROOT / "docs" / "specification.md").read_text()
+
+
+def test_clauses_are_listed_and_explained(capsys):
+    assert cli.main(["clauses"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(catalogue.CLAUSES)
+    assert cli.main(["clauses", "named.load.atomic"]) == 0
+    assert "A refused load changes nothing." in capsys.readouterr().out
+    assert cli.main(["clauses", "named.atomic"]) == 2
+
+
+def test_compare_shows_what_changed_and_ignores_times():
+    before = certificate.read(STORED)
+    after = copy.deepcopy(before) | {"seconds": 0}
+    assert comparison.changes(before, after) == []
+    after["versions"]["torch"] = "9"
+    mended = next(clause for clause in after["clauses"] if clause["id"] == "named.tied")
+    del mended["failure"]
+    mended["status"] = "passed"
+    assert comparison.changes(before, after) == [
+        f"versions.torch: {before['versions']['torch']} -> 9",
+        "named.tied: failed (mismatch) -> passed",
+    ]
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 99, "verdict": "failed", "clauses": []}'])
+def test_what_is_no_certificate_is_exit_2(tmp_path, text):
+    assert cli.main(["compare", str(STORED), str(write(tmp_path / "other.json", text))]) == 2
+
+
+def test_the_plot_puts_zero_low_and_infinity_high():
+    chart = html.plot([[0.0, 1e-6], [1e-3, 1e-6], [None, 1e-6]])
+    zero, small, infinite = (y for _, y in chart["error"])
+    assert zero > chart["tolerance"][0][1] > small > infinite  # y grows downwards
+
+
+def test_a_stored_certificate_still_renders():
+    assert "<polyline" in html.render(certificate.read(STORED), {})
+
+
+def test_a_stored_reproducer_still_runs(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(STORED / "reproducer.txt"), run_name="__main__")
+    assert stop.value.code == 1
+
+
+def case_defaults():
+    kinds = [item for module in (named, functional, replicate) for item in vars(module).values()]
+    return {
+        f"{kind.__name__}.{field.name}": repr(case.to_data(getattr(kind(), field.name)))
+        for kind in kinds
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+        for field in dataclasses.fields(kind)
+    }
+
+
+def test_clause_ids_and_the_defaults_that_stored_cases_omit_stay():
+    stored = json.loads((STORED / "names.json").read_text())
+    assert set(stored["clauses"]) <= set(catalogue.CLAUSES)
+    assert stored["defaults"].items() <= case_defaults().items()
