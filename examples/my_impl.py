@@ -1,4 +1,4 @@
-"""A complete adapter. The first half stands for your library, and the second gives it the names that torchcert wants."""
+"""A complete adapter. The first half stands for your library, and the second gives it the public names."""
 
 from dataclasses import dataclass
 from typing import Any

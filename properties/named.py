@@ -367,7 +367,12 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 dtype=_DTYPES[:2],
             ),
             programs(
-                "step resume", _FEW[:2], 2, variant=list(protocol.USES), dtype=_DTYPES[:2], trait=("", "transposed")
+                "step resume",
+                _FEW[:2],
+                2,
+                variant=[use for use in protocol.USES if use != "defaults"],
+                dtype=_DTYPES[:2],
+                trait=("", "transposed"),
             ),
         ],
         "named.shards.load": layouts(2),

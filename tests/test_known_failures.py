@@ -23,7 +23,7 @@ def read(tmp_path, content, torch="2.13.0+cpu"):
     "content",
     [
         '["named.init-state"]\nreason = "é"\n["named.init-state.pure"]\nreason = "é"',
-        '\ufeffformat = 1\r\n["named.init-state"]\r\nreason = """\r\né\r\n"""\r\n["named.init-state.pure"]\r\nreason = "é"',
+        '\ufeff["named.init-state"]\r\nreason = """\r\né\r\n"""\r\n["named.init-state.pure"]\r\nreason = "é"',
         '[named.init-state]\nreason = "é"\n[named.init-state.pure]\nreason = "é"',
         '"named.init-state" = "é"\nnamed.init-state.pure = "é"',
     ],

@@ -95,7 +95,7 @@ def dcp_resume(subject: Subject, case: Sharded) -> None:
         _share_files(Path(folder))
         if subject.rank in loaders:
             loader = twins_on(loaders).play()
-            loader.rebuild(reorder=False)
+            loader.rebuild()
             loader.stray()
             checkpoint = {"optimizer": loader.theirs.optimizer.state_dict()}
             dcp.load(checkpoint, checkpoint_id=folder, process_group=groups[loaders])

@@ -31,7 +31,7 @@ class Twins:
     ) -> None:
         self.subject, self.case, self.watch, self.spread = subject, case, watch, spread
         self.build = build or subject.impl.NamedOptimizer
-        self.steps, self.scheduled, self.loads_stateless = 0, "", False
+        self.steps, self.scheduled, self.loads_stateless, self.rebuilt = 0, "", False, False
         self.layout: Layout = [
             ([p.name for p in case.params if p.group is not None and p.group % len(case.groups) == index], options)
             for index, options in enumerate(case.groups)
@@ -96,9 +96,11 @@ class Twins:
         names = [name for name in dict.fromkeys(self.names(op.on)) if name in self.ungrouped()]
         if not names:
             return
+        # A checkpoint has no defaults, so those of a rebuilt optimizer are still decoys.
+        options = {**self.plain.optimizer.defaults, **op.options} if self.rebuilt else op.options
         with trusted():
-            self.plain.optimizer.add_param_group(self.plain.group(names, op.options))
-        self.theirs.optimizer.add_param_group(reshaped(self.theirs.group(names, op.options), *op.how[:1]))
+            self.plain.optimizer.add_param_group(self.plain.group(names, options))
+        self.theirs.optimizer.add_param_group(reshaped(self.theirs.group(names, options), *op.how[:1]))
         self.layout.append((names, op.options))
 
     def resume(self, op: Op) -> None:
@@ -140,13 +142,11 @@ class Twins:
     def save(self, map_location: str | None = None) -> Checkpoint:
         return through_a_file(self.theirs.optimizer.state_dict(), map_location)
 
-    def rebuild(self, reorder: bool = False, decoys: bool = True) -> None:
-        """Replace `theirs` by a new optimizer without state, as a restarted job would build it."""
-        case, layout, options = self.case, self.layout, self.options
-        if decoys:
-            others = {"lr": 0.77, **self.plain.wrapped.decoys}
-            options = {**_decoyed(options, others), **others}
-            layout = [(names, _decoyed(own, others)) for names, own in layout]
+    def rebuild(self, reorder: bool = False) -> None:
+        """Replace `theirs` by a new optimizer with other options and no state, as a restarted job would build it."""
+        case, others, self.rebuilt = self.case, {"lr": 0.77, **self.plain.wrapped.decoys}, True
+        options = {**_decoyed(self.options, others), **others}
+        layout = [(names, _decoyed(own, others)) for names, own in self.layout]
         if reorder:
             case = dataclasses.replace(case, params=case.params[::-1])
             layout = _reversed_but_for_the_empty(layout, lambda group: group[0])
