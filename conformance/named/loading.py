@@ -11,7 +11,7 @@ from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject, trusted
 from .cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
-from .features import LOADS_FROZEN, LOADS_IN_PLACE
+from .features import LOADS_FROZEN, LOADS_IN_PLACE, MOVES_EMPTY_GROUP
 from .twins import Twins
 
 RESUMPTIONS = ("rewind", "reorder", "shuffle", "freeze", "clear", "twice", "cpu")
@@ -41,6 +41,7 @@ def save_format(subject: Subject, case: Program) -> None:
     "core",
     Program(ops=[STEP, STEP, RESUME]),
     LOADS_FROZEN.probe,
+    MOVES_EMPTY_GROUP.probe,
     *(Program(ops=[STEP, Op(on=[1]), Op("resume", how=[how])], **TWO_GROUPS) for how in RESUMPTIONS),
     Program(optimizer="PlainNumbers", groups=[{"lr": 0.0, "note": None}], ops=[Op(times=6), RESUME]),
 )
@@ -186,7 +187,11 @@ def group_identity(subject: Subject, case: Program) -> None:
     twins.compare("after loading groups whose names are in another order")
 
 
-@clause("named.load.stateless", "strict", Program(optimizer="SGD", ops=[STEP, RESUME], **TWO_GROUPS))
+@clause(
+    "named.load.stateless",
+    "strict",
+    *(Program(optimizer="SGD", ops=[STEP, Op("resume", how=how)], **TWO_GROUPS) for how in ([], ["reorder"])),
+)
 def stateless(subject: Subject, case: Program) -> None:
     """An optimizer without state (plain SGD) loads its own checkpoint."""
     twins = Twins(subject, case)

@@ -18,6 +18,10 @@ def _all_used(case: Training) -> Training:
     return replace(_without_option("find_unused_parameters", case), blocks=blocks)
 
 
+def _without_scalars(case: Training) -> Training:
+    return replace(case, blocks=[replace(b, kind="linear") if b.kind == "scalar" else b for b in case.blocks])
+
+
 def _no_backward_in_eval(case: Training) -> Training:
     return replace(case, passes=[replace(one, mode="train") if one.mode == "eval" else one for one in case.passes])
 
@@ -42,5 +46,6 @@ FINDS_UNUSED = Feature(
     Training(blocks=[Block(used="rank-0"), Block(used="other-ranks")], options={"find_unused_parameters": True}),
     _all_used,
 )
+TAKES_SCALARS = Feature("replicate.gradients", Training(blocks=[Block("scalar")]), _without_scalars, REFUSALS)
 REDUCES_IN_EVAL = Feature("replicate.gradients", Training(passes=[Pass("eval"), Pass()]), _no_backward_in_eval)
 ADDS_TO_MEANS = Feature("replicate.gradients", Training(passes=[Pass(), Pass(before="keep")]), _means_are_cleared)

@@ -31,6 +31,7 @@ TRAINERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "replicate.gradients",
     "core",
     Training(),
+    features.TAKES_SCALARS.probe,
     features.REDUCES_IN_EVAL.probe,
     features.ADDS_TO_MEANS.probe,
     Training(
