@@ -26,3 +26,14 @@ def fuse_optimizer(ddp: DistributedDataParallel, key: type, **options: Any) -> N
 
 def forget_compilations() -> None:
     torch._dynamo.reset()
+
+
+def hold_parameters(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+    """Unlike `register_parameter`, this takes any name."""
+    module._parameters.update(parameters)
+
+
+def replicate_with_fsdp(module: nn.Module, /, **options: Any) -> Any:
+    from torch.distributed._composable import replicate_with_fsdp as home
+
+    return home.replicate(module, **options)

@@ -1,0 +1,31 @@
+"""PyTorch's other `replicate`, from `replicate_with_fsdp`, which runs on the machinery of `fully_shard`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+
+from .._torch_private import replicate_with_fsdp
+
+
+def replicate(module: nn.Module, ignored_modules: Iterable[nn.Module] | None = None, **kwargs: Any) -> Any:
+    """An option of DDP's that has no counterpart is passed on, for the library to refuse."""
+    kwargs.pop("find_unused_parameters", None)  # it takes unused parameters without being told
+    if kwargs.get("device_id") is None:
+        kwargs.pop("device_id", None)
+    group, mesh = kwargs.pop("process_group", None) or dist.group.WORLD, kwargs.pop("device_mesh", None)
+    if mesh is None:
+        mesh = DeviceMesh.from_group(group, next(module.parameters()).device.type, mesh_dim_names=("replicate",))
+    ignored = {param for child in ignored_modules or () for param in child.parameters()}
+    return replicate_with_fsdp(module, mesh=mesh, ignored_params=ignored, **kwargs)
+
+
+def observe(replicated: Any, model: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """From a forward until its backward, the model shows stand-ins for the parameters that an optimizer holds."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+    return {name: (param, param.grad) for name, param in model.named_parameters()}
