@@ -1,0 +1,103 @@
+"""Certifies every bundled implementation with its known failures, and writes the matrix in docs/implementations.md.
+
+    pip install '.[torchrec,fairscale]' && pip install --no-deps -r ci/no-deps.txt
+    python -m tests.survey_implementations [--reports FOLDER] [--reuse]
+
+Exits with 1, and leaves the page alone, unless every verdict is `certified` or `known-failures`.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from conformance import certificate
+from conformance.errors import UsageError
+from conformance.implementation import ADAPTERS, PARTS, ROOT, bundled
+
+BEGIN, END = "<!-- matrix -->\n", "<!-- end of matrix -->\n"
+GOOD_VERDICTS = ("certified", "known-failures")
+CELLS = {"passed": "pass", "known-failure": "**fail**"}
+
+
+def names():
+    """The reference and PyTorch come first, as what the others are held against."""
+    return list(dict.fromkeys(["reference", "torch", *bundled()]))
+
+
+def certify(name, folder, jobs):
+    known = ADAPTERS / "known_failures" / f"{name}.toml"
+    command = [sys.executable, "-m", "conformance", "certify", "--impl", name, "--report", str(folder.resolve())]
+    command += ["--known-failures", str(known)] if known.exists() else []
+    command += ["--jobs", jobs] if jobs else []
+    (folder / certificate.FILE).unlink(missing_ok=True)
+    subprocess.run(command, cwd=ROOT, check=False)
+
+
+def objection(name, folder):
+    """Why this folder's certificate cannot go into the matrix, if it cannot."""
+    try:
+        found = certificate.read(folder / certificate.FILE)
+    except UsageError as error:
+        return str(error)
+    if found["implementation"]["name"] != name:
+        return f"{folder} holds a certificate of {found['implementation']['name']}"
+    if found["level"] != "strict" or found["parts"] != [p for p in PARTS if p not in found["unclaimed_parts"]]:
+        return f"the certificate in {folder} leaves out a level or a part"
+    return None if found["verdict"] in GOOD_VERDICTS else f"its verdict is {found['verdict']}: see {folder}"
+
+
+def table(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def part_table(part, certificates):
+    claimants = {name: found for name, found in certificates.items() if part in found["parts"]}
+    columns = [{c["id"]: c for c in found["clauses"] if c["part"] == part} for found in claimants.values()]
+    levels = {id: clause["level"] for column in columns for id, clause in column.items()}
+    rows = [
+        [f"`{id}`", level, *(CELLS[column[id]["status"]] if id in column else "not run" for column in columns)]
+        for id, level in sorted(levels.items(), key=lambda item: (item[1], item[0]))
+    ]
+    passed = [f"{sum(c['status'] == 'passed' for c in column.values())} of {len(column)}" for column in columns]
+    return table(["clause", "level", *claimants], [*rows, ["passed", "", *passed]])
+
+
+def matrix(certificates):
+    settings = {
+        f"torch {found['versions']['torch']}, {found['device']}, profile `{found['profile']}`"
+        for found in certificates.values()
+    }
+    sections = [f"### {part}\n\n{part_table(part, certificates)}" for part in PARTS]
+    return "\n".join([f"From certificates made with {'; '.join(sorted(settings))}.\n", *sections])
+
+
+def write(page, text):
+    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        sys.exit(f"{page} needs the lines {BEGIN.strip()} and {END.strip()}")
+    page.write_text(before + BEGIN + text + END + after, encoding="utf-8")
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--reports", type=Path, default=ROOT / "build" / "implementations", help="holds a folder for each name")
+    add("--reuse", action="store_true", help="certify only those that have no certificate there yet")
+    add("--page", type=Path, default=ROOT / "docs" / "implementations.md", help="where the matrix goes")
+    add("--jobs", help="passed on to certify")
+    args = parser.parse_args(arguments)
+    folders = {name: args.reports / name for name in names()}
+    for name, folder in folders.items():
+        if not (args.reuse and (folder / certificate.FILE).exists()):
+            certify(name, folder, args.jobs)
+    objections = [f"{name}: {text}" for name, folder in folders.items() if (text := objection(name, folder))]
+    if objections:
+        sys.exit("\n".join(objections))
+    write(args.page, matrix({name: certificate.read(folder) for name, folder in folders.items()}))
+    print(f"All {len(folders)} ended as expected. The matrix is in {args.page}.")
+
+
+if __name__ == "__main__":
+    main()
