@@ -80,7 +80,8 @@ class Examiner:
         return None
 
     def _search(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> None:
-        digest, earlier, rejection = hashlib.sha256(), [], ""
+        digest, rejection = hashlib.sha256(), ""
+        earlier: list[Trial] = []
         for trial, pinned in self._trials(clause, generated, outcome):
             try:
                 outcome.failure = self.attempt(clause, trial)

@@ -30,7 +30,7 @@ def refusal(what: str, call: Callable[[], object], *named: type[Exception]) -> N
 
 def refused(what: str, call: Callable[[], object], *named: type[Exception]) -> bool:
     """Whether `call` refuses. Any other exception is an accident, and fails the check."""
-    allowed = tuple(dict.fromkeys((*named, ValueError, TypeError)))
+    allowed: tuple[type[Exception], ...] = tuple(dict.fromkeys((*named, ValueError, TypeError)))
     try:
         call()
     except allowed:

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -26,7 +26,7 @@ _ARGUMENTS = [
 ]
 
 
-def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) -> Iterator[Outcome]:
+def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) -> Generator[Outcome, None, None]:
     """In the order in which they finish. Closing the iterator ends the lanes."""
     clauses = sorted(clauses, key=lambda clause: not clause.on_ranks)  # the slow ones first, for an even finish
     context = multiprocessing.get_context("fork")  # this process has imported torch, and has computed nothing
@@ -43,11 +43,12 @@ def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) 
             sender.close()
         running = list(lanes)
         while running:
-            for ready in wait(running):
+            ready: list[Any] = wait(running)
+            for receiver in ready:
                 try:
-                    yield ready.recv()  # type: ignore[union-attr]
+                    yield receiver.recv()
                 except EOFError:
-                    running.remove(ready)
+                    running.remove(receiver)
     finally:
         for lane in lanes.values():
             lane.kill()
@@ -70,7 +71,7 @@ def _lane(
     def claim() -> int:
         with counter.get_lock():
             counter.value += 1
-            return counter.value - 1  # type: ignore[no-any-return]
+            return counter.value - 1
 
     with contextlib.closing(World(launcher, settings.placement)) as world:
         pytest.main(_ARGUMENTS, plugins=[LanePlugin(clauses, Examiner(world, settings), claim, sender.send)])

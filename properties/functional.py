@@ -11,7 +11,7 @@ _DECAY = (0.0, 0.3, 1e-3, 2.0)
 _EPS = (1e-8, 0.0, 1e-3, 0.5)
 _FLAG = (False, True)
 _BETAS = ((0.9, 0.999), (0.5, 0.7), (0.0, 0.9), (0.9, 0.0), (0.0, 0.0), (0.99, 0.5), (0.999, 0.9999))
-_ADAM = {"betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY}
+_ADAM: dict[str, Sequence[Any]] = {"betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY}
 
 # Each option's valid range: its edges, and values large enough for its term to matter.
 _OPTIONS: dict[str, dict[str, Sequence[Any]]] = {
@@ -94,7 +94,7 @@ def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
 def _long(choose: Choose) -> Trajectory:
     """Past the step counts at which a counter in bfloat16 stalls (256), and a bias correction might be dropped."""
     algorithm = choose("algorithm")
-    options = (
+    options: dict[str, Any] = (
         {"betas": (0.99, 0.999)} if "betas" in _OPTIONS[algorithm] else {"momentum": 0.9} if algorithm == "SGD" else {}
     )
     options |= {"lr_decay": 0.1} if algorithm == "Adagrad" else {}

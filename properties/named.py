@@ -1,281 +1,64 @@
-"""Programs for the named optimizer."""
+"""Which programs each clause of the named optimizer gets."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from conformance.named import construction, loading, protocol, refusals, shards
-from conformance.named.cases import STEP, Op, Param, Program, Shard, Sharded, Shards
-from conformance.named.optimizers import WRAPPED, Wrapped
+from conformance.named.optimizers import WRAPPED
 
-from .space import Choose, Space
-
-Axes = dict[str, Sequence[Any]]
-
-_NAMES = {
-    "plain": ["m", "b", "z", "a", "k", "c"],
-    "dotted": ["layers.10.weight", "layers.2.weight", "layers.1.weight", "layers.1.weight_g", "layers.1", "head.bias"],
-    "wrapper-like": ["module.w", "w", "_orig_mod.w", "module.module.w", "x.module.w", "_fsdp_wrapped_module.w"],
-    "reserved": ["state", "params", "step", "lr", "param_groups", "exp_avg"],
-    "digits": ["1", "0", "10", "2", "01", "-1"],
-    "case-and-space": ["w", "W", " w", "w ", "größe", "权重"],
-}
-# Each list holds a name that is two others joined.
-_JOINED = {
-    f"joined by {glue!r}": ["a", "b", f"a{glue}b", "c", f"b{glue}c", ""]
-    for glue in ("/", ",", ".", " ", "|", "", ", ", "\0", ";", "\n", "+", ":", "_", "-")
-}
-_SHAPES = {
-    "equal": [(2, 3)] * 6,
-    "mixed": [(3,), (2, 3), (1,), (3, 2), (2, 1, 2), (1, 1)],
-    "scalars": [(), (), (1,), (), (2,), ()],
-    "empty": [(0,), (2, 3), (2, 0), (3,), (0,), (1,)],
-    "large": [(70, 64), (3,), (2, 3), (1,), (2,), (3,)],
-}
-_MATRICES = [(2, 3), (3, 2), (2, 3), (4, 4), (1, 2), (3, 2)]
-_DTYPES = ("float32", "float64", "bfloat16", "float16", "complex64", "mixed")
-_GROUPINGS = ("none", "one", "two", "three", "each", "empty", "ungrouped")
-_OPTIONS: dict[str, Callable[[Wrapped], dict[str, Any]]] = {
-    "usual": lambda wrapped: {},
-    "decay": lambda wrapped: {"weight_decay": 0.1} if "weight_decay" in wrapped.decoys else {},
-    "all": lambda wrapped: {key: _other(value) for key, value in wrapped.decoys.items()},
-    "zero-lr": lambda wrapped: {"lr": 0.0} if not wrapped.sparse else {},
-    "awkward-lr": lambda wrapped: {"lr": 1 / 3},
-    "tensor-lr": lambda wrapped: {"tensor_lr": 0.2} if wrapped.build is WRAPPED["Adam"].build else {},
-}
-_NOTES = (None, 0, False, "", "decay", [1, 2], (1, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1)
-_KERNELS = ("", "foreach", "fused")
-_EVENTS = ("step", "skip", "zeros", "set", "freeze", "long")
+from . import programs as draw
+from .programs import Axes
+from .space import Space
 
 _ALL = [name for name in WRAPPED if name != "LBFGS"]
 _STATEFUL = [name for name in _ALL if WRAPPED[name].stateful]
 _CORE = [name for name in _STATEFUL if not WRAPPED[name].foreign_state]
 _DENSE = [name for name in _CORE if not WRAPPED[name].sparse]
-_REGISTRY = ["Adam", "AMSGrad", "AdamW", "SGD", "Momentum", "Nesterov", "Adamax", "Adagrad", "Adadelta", "RMSprop"]
-_REGISTRY += ["CenteredRMSprop", "Rprop"]
 _FEW = ["Adam", "Momentum", "Adagrad", "Factored", "PlainNumbers"]
 _WITH_TENSORS = _FEW[:-1]
 _SCHEDULERS = ("step", "lambda", "cosine", "one-cycle", "swa")
-
-
-def _other(value: Any) -> Any:
-    """A valid value that is neither the decoy nor the default."""
-    if isinstance(value, tuple):
-        return tuple(item * 1.25 for item in value)
-    return value if isinstance(value, bool) else value * 1.25
-
-
-def _params(choose: Choose, wrapped: Wrapped, groups: int, grouping: str, any_dtype: bool) -> list[Param]:
-    names, shapes, dtype = (
-        (_NAMES | _JOINED)[choose("names")],
-        _SHAPES[choose.rarely("shapes", 2)],
-        choose.rarely("dtype", 2),
-    )
-    count = choose.rarely("count", 2)
-    params = []
-    for index in range(count):
-        own = _DTYPES[index % 4] if dtype == "mixed" else dtype
-        if (wrapped.own_dtypes and not any_dtype) or (wrapped.real_only and own == "complex64"):
-            own = "float32"
-        spare = grouping == "ungrouped" and index % 2 == 1
-        params.append(
-            Param(
-                name=names[index % 6] + (f".{index}" if index >= 6 else ""),
-                shape=(_MATRICES if wrapped.matrices_only else shapes)[index % 6],
-                dtype=own,
-                group=None if spare else (count - index) % max(groups - (grouping == "empty"), 1),
-            )
-        )
-    trait, index = choose.rarely("trait"), choose.number(0, count - 1)
-    if trait and (count > 1 or trait != "frozen"):
-        params[index] = dataclasses.replace(params[index], **{trait: True})
-    return params
-
-
-def _setup(choose: Choose, any_dtype: bool = False) -> dict[str, Any]:
-    optimizer, grouping = choose("optimizer"), choose("grouping")
-    wrapped = WRAPPED[optimizer]
-    count = {"none": 0, "one": 1, "two": 2, "three": 3, "each": 12, "empty": 3, "ungrouped": 1}[grouping]
-    params = _params(choose, wrapped, count, grouping, any_dtype)
-    count = min(count, len(params) + (grouping == "empty"))  # at most one group is empty
-    if count:
-        params = [
-            p if p.group is None else dataclasses.replace(p, group=p.group % (count - (grouping == "empty")))
-            for p in params
-        ]
-    options = _OPTIONS[choose.rarely("options", 2)](wrapped)
-    groups = [{"lr": 0.01 * (index + 2)} if index % 3 != 2 else {} for index in range(count)]
-    if groups and (choose.wants("note") or choose.chance(3)):
-        groups[-1] |= _OPTIONS[choose.among(list(_OPTIONS))](wrapped)
-    if choose.wants("note") or (groups and "note" in choose.axes and choose.chance(3)):
-        groups = groups or [{}]
-        groups[0] |= {"note": choose("note")}
-    kernel = choose.rarely("kernel")
-    plain = all(p.dtype != "complex64" and not p.transposed for p in params) and "tensor_lr" not in str(
-        [options, groups]
-    )
-    if kernel and plain and optimizer in ("Adam", "AMSGrad", "AdamW"):
-        options[kernel] = True
-    return {
-        "seed": choose.number(0, 99),
-        "optimizer": optimizer,
-        "options": options,
-        "params": params,
-        "groups": groups,
-    }
-
-
-def _event(choose: Choose, setup: dict[str, Any], event: str) -> Op:
-    index = choose.number(0, 5)
-    if event == "set":
-        decoys = WRAPPED[setup["optimizer"]].decoys
-        options = choose.among([{"lr": 0.05}, {"lr": 0.0}, *({key: _other(value)} for key, value in decoys.items())])
-        return Op("set", [index], options)
-    if event == "resume":
-        return Op("resume", how=sorted({choose("resumption"), *choose.some(loading.RESUMPTIONS, 4)} - {""}))
-    if event == "add":
-        return Op(
-            "add", [index, index + 2][: choose.number(1, 2)], {"lr": 0.07} if choose.chance() else {}, [choose("form")]
-        )
-    if event == "schedule":
-        return Op("schedule", how=[choose("scheduler")])
-    simple = {"step": STEP, "skip": Op(on=[index]), "zeros": Op(how=["zeros"]), "freeze": Op("freeze", [index])}
-    return simple.get(event, Op(times=12))
-
-
-def _ops(choose: Choose, setup: dict[str, Any], script: str) -> list[Op]:
-    """`script` is a list of events. `?` stands for a few drawn ones, and `!` for a few that change no option."""
-    ops = []
-    for word in script.split():
-        events = [word]
-        if word in "?!":
-            events = [choose("event") for _ in range(choose.number(int(choose.wants("event")), 2))]
-            events = ["step" if event == "set" and word == "!" else event for event in events]
-        ops += [_event(choose, setup, event) for event in events]
-    return ops
-
-
-def _axes(optimizers: Sequence[str], accelerated: bool, **others: Sequence[Any]) -> Axes:
-    return {
-        "optimizer": optimizers,
-        "grouping": _GROUPINGS,
-        "names": list(_NAMES),
-        "shapes": list(_SHAPES),
-        "dtype": _DTYPES,
-        "count": (3, 1, 2, 6, 12),
-        "trait": ("", "frozen", "transposed"),
-        "flat": (False, True),
-        "options": list(_OPTIONS),
-        "kernel": (*_KERNELS, "capturable") if accelerated else _KERNELS,
-        **others,
-    }
-
-
-def _program(
-    script: str, any_dtype: bool = False, amend: Callable[[Choose, Program], Program] | None = None
-) -> Callable[[Choose], Program]:
-    def build(choose: Choose) -> Program:
-        setup = _setup(choose, any_dtype)
-        variant = choose("variant") if "variant" in choose.axes else ""
-        places = {"target": choose.number(0, 11), "key": choose.number(0, 11), "flat": choose.rarely("flat")}
-        case = Program(**setup, ops=_ops(choose, setup, script), variant=variant, **places)
-        return amend(choose, case) if amend else case
-
-    return build
-
-
-def _with_aliases(choose: Choose, case: Program) -> Program:
-    """An alias sorts before its name or after it."""
-    prefix, tied = choose("alias"), {0, *choose.some(range(len(case.params)), 3)}
-    params = [
-        dataclasses.replace(p, alias=f"{prefix}{p.name}") if at in tied else p for at, p in enumerate(case.params)
-    ]
-    return dataclasses.replace(case, params=params)
-
-
-def _with_spares(choose: Choose, case: Program) -> Program:
-    params = [dataclasses.replace(p, group=None if at % 2 else 0) for at, p in enumerate(case.params)]
-    ops = [dataclasses.replace(op, on=[2 * at + 1 for at in op.on]) if op.do == "add" else op for op in case.ops]
-    return dataclasses.replace(case, params=params, groups=case.groups[:1] or [{}], ops=ops)
-
-
-def _with_confusable_groups(choose: Choose, case: Program) -> Program:
-    """[a, b] beside [a/b], or [a, b/c] beside [a/b, c], and maybe several empty groups."""
-    places = choose("confusion")
-    params = [dataclasses.replace(p, group=places[at], frozen=False) for at, p in enumerate(case.params)]
-    groups = [{"lr": 0.01 * (index + 1)} for index in range(max(places) + 1 + choose("empty groups"))]
-    return dataclasses.replace(case, params=params, groups=groups)
-
-
-def _pure_variant(choose: Choose, case: Program) -> Program:
-    return dataclasses.replace(case, variant="trains-the-same" if case.optimizer in _REGISTRY else "")
-
-
-def _sharded(script: str) -> Callable[[Choose], Sharded]:
-    def build(choose: Choose) -> Sharded:
-        optimizer, dtype, grouped = choose("optimizer"), choose("dtype"), choose.chance()
-        shapes = [choose("shape") for _ in range(choose.number(1, 3))]
-        params = [Param(f"layer.{3 - at}", shape, dtype, group=at % 2) for at, shape in enumerate(shapes)]
-        setup = {
-            "optimizer": optimizer,
-            "params": params,
-            "groups": [{}, {"lr": 0.02}][: len(params)] if grouped else [],
-        }
-        variant = choose("variant") if "variant" in choose.axes else ""
-        layout = choose("layout") if "layout" in choose.axes else "rows"
-        return Sharded(
-            **setup, seed=choose.number(0, 99), ops=_ops(choose, setup, script), variant=variant, layout=layout
-        )
-
-    return build
-
-
-def _shards(choose: Choose) -> Shards:
-    owners = choose("owners")
-    rows = [2 if choose("even") else choose.number(2, 4) for _ in owners]
-    variant = choose("variant") if "variant" in choose.axes else ""
-    cut = [Shard(rank, count) for rank, count in zip(owners, rows, strict=True)]
-    return Shards(choose.number(0, 99), cut, choose("dim"), choose("dtype"), variant, choose.number(0, 5))
 
 
 def spaces(accelerated: bool) -> dict[str, list[Space]]:
     def programs(
         script: str, optimizers: Sequence[str], each: int, any_dtype: bool = False, amend: Any = None, **axes: Any
     ) -> Space:
-        events = {"event": _EVENTS} if {"?", "!"} & set(script) else {}
+        events = {"event": draw.EVENTS} if {"?", "!"} & set(script) else {}
         resumptions = {"resumption": ("", *loading.RESUMPTIONS)} if "resume" in script else {}
         return Space(
-            _program(script, any_dtype, amend), _axes(optimizers, accelerated, **events | resumptions | axes), each
+            draw.program(script, any_dtype, amend),
+            draw.setup_axes(optimizers, accelerated, **events | resumptions | axes),
+            each,
         )
 
     def layouts(each: int, *variants: str) -> list[Space]:
         owners = [(0, 1), (1, 0), (1, 1), (0, 1, 0, 1), (2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)]
-        axes = {"owners": owners, "even": (True, False), "dim": (0, 1), "dtype": _DTYPES[:3]}
-        return [Space(_shards, axes | ({"variant": variants} if variants else {}), each)]
+        axes = {"owners": owners, "even": (True, False), "dim": (0, 1), "dtype": draw.DTYPES[:3]}
+        return [Space(draw.shards, axes | ({"variant": variants} if variants else {}), each)]
 
     damage = (*refusals.MISMATCHES, *refusals.RESHAPES)
     spread: Axes = {
         "optimizer": ["Adam", "AMSGrad", "Momentum", "RMSprop", "Adadelta", "PlainNumbers"],
-        "dtype": _DTYPES[:3],
+        "dtype": draw.DTYPES[:3],
         "shape": [(6, 6), (1,), (5, 2), (2, 3, 2)],
     }
-    forms, schedulers = construction.FORMS, {"scheduler": _SCHEDULERS}
+    forms = construction.FORMS
     return {
         "named.construct": [programs("", _ALL, 2, variant=construction.CONSTRUCTIONS)],
         "named.step": [
             programs("? step ? ?", _ALL, 3, any_dtype=True),
             programs("? schedule step ?", _FEW, 2, scheduler=_SCHEDULERS[:3]),
         ],
-        "named.groups.forms": [programs("?", _FEW, 3, variant=forms, note=_NOTES, grouping=_GROUPINGS[1:])],
+        "named.groups.forms": [programs("?", _FEW, 3, variant=forms, note=draw.NOTES, grouping=draw.GROUPINGS[1:])],
         "named.groups.invalid": [
-            programs("", _FEW, 4, variant=construction.INVALID_GROUPS, grouping=_GROUPINGS[2:], count=(3, 2, 6))
+            programs("", _FEW, 4, variant=construction.INVALID_GROUPS, grouping=draw.GROUPINGS[2:], count=(3, 2, 6))
         ],
         "named.groups.add": [
             programs(
                 "? add ? step add step resume !",
                 _CORE,
                 2,
-                amend=_with_spares,
+                amend=draw.with_spares,
                 variant=construction.INVALID_ADDITIONS,
                 form=forms,
             )
@@ -285,30 +68,32 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 "? add ?",
                 _FEW,
                 2,
-                amend=_with_spares,
+                amend=draw.with_spares,
                 variant=construction.INVALID_GROUPS,
                 form=forms,
                 count=(6, 3, 12),
             )
         ],
-        "named.groups.generator": [programs("step", _FEW, 2, variant=forms, grouping=_GROUPINGS[1:])],
-        "named.tied": [programs("step ?", _FEW, 3, amend=_with_aliases, variant=("name", "alias"), alias=("~", "!"))],
-        "named.save.format": [programs("? step ?", _CORE, 2, note=_NOTES)],
+        "named.groups.generator": [programs("step", _FEW, 2, variant=forms, grouping=draw.GROUPINGS[1:])],
+        "named.tied": [
+            programs("step ?", _FEW, 3, amend=draw.with_aliases, variant=("name", "alias"), alias=("~", "!"))
+        ],
+        "named.save.format": [programs("? step ?", _CORE, 2, note=draw.NOTES)],
         "named.load.resume": [
-            programs("? step ? resume ! resume", _CORE, 5, note=_NOTES),
+            programs("? step ? resume ! resume", _CORE, 5, note=draw.NOTES),
             programs("skip resume", _CORE, 2),
         ],
-        "named.load.in-place": [programs("step ?", _CORE, 2, note=_NOTES)],
+        "named.load.in-place": [programs("step ?", _CORE, 2, note=draw.NOTES)],
         "named.load.uninitialised": [programs("step", [name for name in _CORE if name != "Adagrad"], 2)],
-        "named.load.mismatch": [programs("step ?", _CORE, 4, variant=refusals.MISMATCHES, note=_NOTES[:3])],
+        "named.load.mismatch": [programs("step ?", _CORE, 4, variant=refusals.MISMATCHES, note=draw.NOTES[:3])],
         "named.load.partial": [programs("step ?", _FEW, 4, variant=loading.OMISSIONS)],
         "named.load.live-groups": [
-            programs("step ? resume set step ? resume set", _FEW, 2, note=_NOTES[:5]),
-            programs("schedule step resume step ! resume", _FEW, 2, **schedulers),
-            programs("step resume add step set", _FEW, 2, amend=_with_spares, form=forms[:1]),
+            programs("step ? resume set step ? resume set", _FEW, 2, note=draw.NOTES[:5]),
+            programs("schedule step resume step ! resume", _FEW, 2, scheduler=_SCHEDULERS),
+            programs("step resume add step set", _FEW, 2, amend=draw.with_spares, form=forms[:1]),
         ],
         "named.load.scheduler-order": [
-            programs("schedule step !", _FEW, 2, variant=("load-first", "scheduler-first"), **schedulers),
+            programs("schedule step !", _FEW, 2, variant=("load-first", "scheduler-first"), scheduler=_SCHEDULERS),
             programs(
                 "schedule step",
                 _FEW[:2],
@@ -342,21 +127,21 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 "step resume",
                 _FEW,
                 2,
-                amend=_with_confusable_groups,
-                names=list(_JOINED),
+                amend=draw.with_confusable_groups,
+                names=list(draw.JOINED),
                 count=(6,),
                 confusion=[(0, 0, 1, 2, 2, 2), (0, 2, 1, 1, 0, 2), (1, 1, 0, 3, 3, 4)],
-                **{"empty groups": (0, 1, 3)},
+                empty_groups=(0, 1, 3),
             )
         ],
-        "named.load.stateless": [programs("? resume ! resume", ["SGD"], 2, note=_NOTES[:5])],
+        "named.load.stateless": [programs("? resume ! resume", ["SGD"], 2, note=draw.NOTES[:5])],
         "named.load.missing-state": [
             programs("step", [name for name in _CORE if name != "Adagrad"], 2, count=(3, 2, 6))
         ],
         "named.init-state": [programs("", _DENSE, 2, variant=("", "some-have-state", "no-grad"))],
         "named.init-state.pure": [
-            programs("", _REGISTRY, 3, amend=_pure_variant),
-            programs("skip", [*_DENSE, "SGD"], 2, amend=_pure_variant),
+            programs("", draw.REGISTRY, 3, amend=draw.pure_variant),
+            programs("skip", [*_DENSE, "SGD"], 2, amend=draw.pure_variant),
         ],
         "named.protocol": [
             programs(
@@ -364,14 +149,14 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 _FEW,
                 2,
                 variant=[use for use in protocol.USES if use not in ("OneCycleLR", "GradScaler")],
-                dtype=_DTYPES[:2],
+                dtype=draw.DTYPES[:2],
             ),
             programs(
                 "step resume",
                 _FEW[:2],
                 2,
                 variant=[use for use in protocol.USES if use != "defaults"],
-                dtype=_DTYPES[:2],
+                dtype=draw.DTYPES[:2],
                 trait=("", "transposed"),
             ),
         ],
@@ -381,10 +166,10 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         "named.shards.atomic": layouts(2, *shards.RECOUNTS, *shards.RELAYOUTS),
         "named.dtensor.resume": [
             Space(
-                _sharded("step skip resume"),
+                draw.sharded("step skip resume"),
                 spread | {"layout": ("rows", "columns", "hybrid"), "resumption": ("", "rewind", "reorder", "shuffle")},
                 2,
             )
         ],
-        "named.dcp.resume": [Space(_sharded("step step"), spread | {"variant": ("same", "fewer", "more")}, 2)],
+        "named.dcp.resume": [Space(draw.sharded("step step"), spread | {"variant": ("same", "fewer", "more")}, 2)],
     }

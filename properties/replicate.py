@@ -19,7 +19,7 @@ _SPECIAL = ("channels-last", "dropout", "complex", "large", "many")
 _EXTREME = ("near-overflow", "near-underflow", "non-finite", "zero")
 _BUFFERED = ("buffers", "batch-norm", "constant")
 _DTYPES = ("float32", "float64", "bfloat16", "float16")
-_BUCKETS = ({}, {"bucket_cap_mb": 1e-5}, {"bucket_cap_mb": 1e-4})
+_BUCKETS: tuple[dict[str, Any], ...] = ({}, {"bucket_cap_mb": 1e-5}, {"bucket_cap_mb": 1e-4})
 _VIEW, _STATIC, _UNUSED = {"gradient_as_bucket_view": True}, {"static_graph": True}, {"find_unused_parameters": True}
 
 _ON, _OFF = Pass(), Pass(sync=False)

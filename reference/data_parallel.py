@@ -119,7 +119,7 @@ class _Body(nn.Module):
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.shards.show_distributed()
         try:
-            return super(Replicated, self.module).__call__(*args, **kwargs)  # type: ignore[misc, arg-type]
+            return super(Replicated, self.module).__call__(*args, **kwargs)  # type: ignore[misc]
         finally:
             self.shards.show_local()
 

@@ -108,4 +108,4 @@ def through_a_file(checkpoint: Checkpoint, map_location: str | None = None) -> C
     file = io.BytesIO()
     torch.save(checkpoint, file)
     file.seek(0)
-    return torch.load(file, weights_only=True, map_location=map_location)  # type: ignore[no-any-return]
+    return torch.load(file, weights_only=True, map_location=map_location)

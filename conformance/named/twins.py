@@ -39,7 +39,8 @@ class Twins:
         with trusted():
             self.plain = Side(subject, case, spread)
             self.options = {"lr": 0.1, **self.plain.wrapped.base, **case.options}
-            groups = [self.plain.group(*group) for group in self.layout] or list(self.plain.params.values())
+            groups: list[Any] = [self.plain.group(*group) for group in self.layout]
+            groups = groups or list(self.plain.params.values())
             self.plain.optimizer = self.plain.wrapped.build(groups, **self.plain.options(self.options))
         self.theirs = self._construct(case, self.layout, self.options)
         self.layout = self.layout or [(list(self.plain.params), {})]
@@ -168,7 +169,7 @@ class Twins:
         self.theirs.copy_weights(self.plain)
 
     def expected_checkpoint(self) -> Checkpoint:
-        return expect.snapshot({"state": self.plain.state(), "param_groups": self.plain.groups()})  # type: ignore[no-any-return]
+        return expect.snapshot({"state": self.plain.state(), "param_groups": self.plain.groups()})
 
     def expect_loaded(self, checkpoint: Checkpoint) -> None:
         """Put into `plain` what loading this part of an `expected_checkpoint` must give."""
@@ -185,7 +186,7 @@ class Twins:
 
     def _group_at(self, side: Side, index: int) -> dict[str, Any]:
         """The live group that is at `index` in `plain`. After a rebuild, `theirs` may have it elsewhere."""
-        return side.optimizer.param_groups[_match(self.plain.groups(), side.groups())[index]]  # type: ignore[no-any-return]
+        return side.optimizer.param_groups[_match(self.plain.groups(), side.groups())[index]]
 
     # Comparison
 

@@ -89,7 +89,7 @@ class _RemoteWorker:
         self._ask(_STACK)
 
     def end(self) -> Remains:
-        return self._ask(_END)  # type: ignore[no-any-return]
+        return self._ask(_END)
 
     def _ask(self, command: bytes, seconds: float = _ANSWER_SECONDS) -> Any:
         """What the worker sent in the meantime is dropped."""

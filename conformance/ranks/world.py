@@ -138,12 +138,13 @@ class World:
         replies: dict[int, tuple[str, Any]] = {}
         idle = dict.fromkeys(ranks, 0.0)
         while pending and (left := deadline - time.monotonic()) > 0:
-            for connection in wait(list(pending), left):
+            ready: list[Any] = wait(list(pending), left)
+            for connection in ready:
                 rank = pending[connection]
                 try:
                     status, payload = connection.recv()
                 except (EOFError, OSError):
-                    status, payload = "died", None
+                    status, payload = "died", 0
                 if status == "idle":
                     idle[rank] = min(payload, time.monotonic() - start)
                     continue

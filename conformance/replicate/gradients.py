@@ -52,7 +52,8 @@ def training(subject: Subject, case: Training) -> None:
     algorithm, options = TRAINERS[case.variant]
     contest = Contest(subject, case).wrap()
     contest.ddp.after_backward = algorithm(contest.ddp.model.parameters(), **options).step
-    theirs, optimizers = contest.theirs, []
+    theirs = contest.theirs
+    optimizers: list[reference.NamedOptimizer] = []
 
     def start_or_resume(step: int) -> None:
         if step == 3:
@@ -153,7 +154,7 @@ def sparse(subject: Subject, case: Training) -> None:
 
 
 def _reduced(tensor: Tensor, operation: Any) -> torch.futures.Future[Tensor]:
-    return dist.all_reduce(tensor, operation, async_op=True).get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+    return dist.all_reduce(tensor, operation, async_op=True).get_future().then(lambda done: done.value()[0])
 
 
 def _hook(kind: str) -> Callable[..., Any]:

@@ -120,7 +120,7 @@ def in_place(subject: Subject, case: Training) -> None:
     indexing a container."""
     if case.variant in _OUTPUTS:
         return _any_signature(subject, case)
-    model = _container(subject, case.variant) if case.variant else Contest(subject, case).theirs.model
+    model: Any = _container(subject, case.variant) if case.variant else Contest(subject, case).theirs.model
     list(model.children())[-1].eval()
     plain_class, before, children = type(model), _identity(model), dict(model.named_children())
     attributes = dict(vars(plain_class))

@@ -72,13 +72,13 @@ class _Prescribed(torch.autograd.Function):
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         return gradient, ctx.gradient, None
 
 
 def _extreme(values: Callable[[torch.finfo, Moment], list[float]]) -> Callable[[], nn.Module]:
     def call(holder: Any, x: Tensor, at: Moment) -> Tensor:
-        return _Prescribed.apply(x, holder["p"], values(torch.finfo(holder["p"].dtype), at))  # type: ignore[no-any-return]
+        return _Prescribed.apply(x, holder["p"], values(torch.finfo(holder["p"].dtype), at))
 
     return lambda: _Layer(_holding(p=(3,)), call)
 
@@ -166,7 +166,7 @@ class _Nest(nn.Module):
         self.child = child
 
     def forward(self, x: Tensor, at: Moment) -> Tensor:
-        return self.child(x, at)  # type: ignore[no-any-return]
+        return self.child(x, at)
 
 
 class Model(nn.Module):

@@ -63,7 +63,7 @@ class FunctionalOptimizer:
     @torch.no_grad()
     def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         present = [(param, grad) for param, grad in pairs if grad is not None]
-        if any(grad.is_sparse for _, grad in present) and (not self.takes_sparse or getattr(self, "weight_decay", 0)):
+        if any(grad.is_sparse for _, grad in present) and (not self.takes_sparse or vars(self)["weight_decay"]):
             raise RuntimeError("only SGD and Adagrad take sparse gradients, without weight_decay: pass grad.to_dense()")
         for param, grad in present:
             state = self.state[param]
