@@ -16,8 +16,8 @@ def replicate(module: nn.Module, ignored_modules: Iterable[nn.Module] | None = N
     kwargs.pop("find_unused_parameters", None)  # it takes unused parameters without being told
     if kwargs.get("device_id") is None:
         kwargs.pop("device_id", None)
-    group, mesh = kwargs.pop("process_group", None) or dist.group.WORLD, kwargs.pop("device_mesh", None)
-    if mesh is None:
+    group: Any = kwargs.pop("process_group", None) or dist.group.WORLD
+    if (mesh := kwargs.pop("device_mesh", None)) is None:
         mesh = DeviceMesh.from_group(group, next(module.parameters()).device.type, mesh_dim_names=("replicate",))
     ignored = {param for child in ignored_modules or () for param in child.parameters()}
     return replicate_with_fsdp(module, mesh=mesh, ignored_params=ignored, **kwargs)
