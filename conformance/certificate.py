@@ -3,7 +3,6 @@
 import json
 import pprint
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +45,10 @@ def clause_entry(clause: "Clause", outcome: "Outcome", known: "Entry | None", al
             "reproducer": f"reproducers/{clause.id}.py",
         }
         status = "known-failure" if known and known.excuses(failure.kind) else "failed"
-        return entry | {"status": status, "failure": asdict(failure) | texts | {"errors": errors} | shown}
+        return entry | {
+            "status": status,
+            "failure": {"kind": failure.kind, "rank": failure.rank} | texts | {"errors": errors} | shown,
+        }
     if outcome.not_run:
         return entry | {"status": "not-run", "reason": printable(outcome.not_run)}
     if not outcome.cases:

@@ -22,12 +22,15 @@ class Inapplicable(Exception):
 class Mismatch(AssertionError):
     """The implementation did something other than the clause requires.
 
-    `errors` holds (error, tolerance) for each step, where the difference is numeric.
+    `errors` holds (error, tolerance) for each step, where the difference is numeric. Of the mismatches of several
+    ranks, the one with the least `moment` is reported, because the others may be its effects.
     """
 
-    def __init__(self, message: str, errors: list[tuple[float, float]] | None = None) -> None:
+    def __init__(
+        self, message: str, errors: list[tuple[float, float]] | None = None, moment: tuple[int, ...] = ()
+    ) -> None:
         super().__init__(message)
-        self.errors = errors or []
+        self.errors, self.moment = errors or [], moment
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Failure:
     rank: int = 0
     details: str = ""
     errors: list[tuple[float, float]] = field(default_factory=list)
+    moment: tuple[int, ...] = ()
 
 
 class RankFailed(Exception):

@@ -112,7 +112,8 @@ class Closeness:
 
     def __init__(self) -> None:
         self._worst: dict[int, tuple[float, float, float]] = {}
-        self._first: tuple[int, str] | None = None
+        self._first: tuple[int, str, int] | None = None
+        self._phase = 0
 
     def add(self, step: int, what: str, actual: Tensor | None, expected: Tensor | None, tolerance: Any) -> None:
         """One tensor at one step."""
@@ -143,12 +144,16 @@ class Closeness:
                 found = _differs(f"{what}{_at(index)}", actual[offset][index].item(), expected[offset][index].item())
                 self._diverged(step, f"{found} (off by {row[1]:.3g}, tolerance {row[2]:.3g})")
 
+    def next_phase(self) -> None:
+        """What is added from now on happened later within its step."""
+        self._phase += 1
+
     def _diverged(self, step: int, message: str) -> None:
         if self._first is None or step < self._first[0]:
-            self._first = (step, message)
+            self._first = (step, message, self._phase)
 
     def conclude(self) -> None:
         if self._first is not None:
             steps = range(1, max(self._worst, default=0) + 1)
             course = [self._worst.get(step, (0.0, 0.0, 0.0))[1:] for step in steps]
-            raise Mismatch(f"step {self._first[0]}: {self._first[1]}", course)
+            raise Mismatch(f"step {self._first[0]}: {self._first[1]}", course, (self._first[0], self._first[2]))

@@ -32,7 +32,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         )
 
     def layouts(each: int, *variants: str) -> list[Space]:
-        owners = [(0, 1), (1, 0), (1, 1), (0, 1, 0, 1), (2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)]
+        owners = [(0, 1), (1, 0), (1, 1), (0, 1, 0, 1, 0, 1), (2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)]
         axes = {"owners": owners, "even": (True, False), "dim": (0, 1), "dtype": draw.DTYPES[:3]}
         return [Space(draw.shards, axes | ({"variant": variants} if variants else {}), each)]
 
@@ -76,7 +76,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         ],
         "named.groups.generator": [programs("step", _FEW, 2, variant=forms, grouping=draw.GROUPINGS[1:])],
         "named.tied": [
-            programs("step ?", _FEW, 3, amend=draw.with_aliases, variant=("name", "alias"), alias=("~", "!"))
+            programs("step ?", _FEW, 3, amend=draw.with_aliases, variant=construction.TIES, alias=("~", "!"))
         ],
         "named.save.format": [programs("? step ?", _CORE, 2, note=draw.NOTES)],
         "named.load.resume": [

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from conformance.named import loading, shards
+from conformance.named import loading
 from conformance.named.cases import STEP, Op, Param, Program, Shard, Sharded, Shards
 from conformance.named.optimizers import WRAPPED, Wrapped
 

@@ -128,7 +128,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 block_dtype=(None, *_DTYPES),
                 scale=(1.0, 1e-12, 1e-3, 1e4, 1e12),
                 options=_BUCKETS,
-                passes=(*_SYNCED, _LONG),
+                passes=(*_SYNCED, _LONG, [Pass(interrupted=True, times=3)]),
             ),
             *(space(kind=[kind], dtype=_DTYPES) for kind in _EXTREME[:2]),
             space(kind=_PLAIN[:2], autocast=(True,), scale=(1.0, 65536.0)),

@@ -1,5 +1,6 @@
 """Building a named optimizer, stepping it, and its groups."""
 
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -30,6 +31,7 @@ CONSTRUCTIONS = (
 )
 FORMS = ("list", "tuple", "generator", "view", "tensor")
 INVALID_GROUPS = ("no-dict", "tensor-for-dict", "no-params", "non-tensor", "name", "foreign", "copy", "two-groups")
+TIES = ("name", "alias", "listed-twice")
 INVALID_ADDITIONS = ("no-dict", "foreign", "copy", "repeated")
 
 _SPARE: dict[str, Any] = {"params": [Param("b"), Param("c", group=None), Param("a", group=None)], "groups": [{}]}
@@ -211,13 +213,27 @@ def group_generator(subject: Subject, case: Program) -> None:
     Twins(subject, case, build=build).play().train_on()
 
 
+def _tied_and_listed_twice(subject: Subject, case: Program) -> None:
+    """A group that is made from all the names holds a tied parameter twice. Refusing that is right too."""
+
+    def build(params: dict[str, Any], cls: Any, _: Any, **options: Any) -> Any:
+        return subject.impl.NamedOptimizer(params, cls, [{"params": list(params.values())}], **options)
+
+    built: list[Twins] = []
+    ungrouped = dataclasses.replace(case, groups=[])
+    if not expect.refused("a parameter listed twice", lambda: built.append(Twins(subject, ungrouped, (), build))):
+        built[0].play().train_on()
+
+
 @clause(
     "named.tied",
     "strict",
-    *(Program(params=[Param("embed", alias="head"), Param("bias")], ops=[STEP], variant=v) for v in ("name", "alias")),
+    *(Program(params=[Param("embed", alias="head"), Param("bias")], ops=[STEP], variant=v) for v in TIES),
 )
 def tied(subject: Subject, case: Program) -> None:
     """A parameter under two names is stepped once, and its state loads under either name."""
+    if case.variant == "listed-twice":
+        return _tied_and_listed_twice(subject, case)
     twins = Twins(subject, case).play()
     twins.require_state()
     checkpoint = twins.expected_checkpoint()

@@ -14,7 +14,7 @@ from .cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
 from .features import LOADS_FROZEN, LOADS_IN_PLACE, MOVES_EMPTY_GROUP
 from .twins import Twins
 
-RESUMPTIONS = ("rewind", "reorder", "shuffle", "freeze", "clear", "twice", "cpu")
+RESUMPTIONS = ("rewind", "reorder", "shuffle", "freeze", "clear", "twice", "cpu", "defaults")
 OMISSIONS = ("one-state", "all-state", "one-group", "group-and-state", "all-groups")
 
 
@@ -43,6 +43,7 @@ def save_format(subject: Subject, case: Program) -> None:
     LOADS_FROZEN.probe,
     MOVES_EMPTY_GROUP.probe,
     *(Program(ops=[STEP, Op(on=[1]), Op("resume", how=[how])], **TWO_GROUPS) for how in RESUMPTIONS),
+    Program(options={"weight_decay": 0.01}, ops=[STEP, Op("resume", how=["defaults"])]),
     Program(optimizer="PlainNumbers", groups=[{"lr": 0.0, "note": None}], ops=[Op(times=6), RESUME]),
 )
 def resume(subject: Subject, case: Program) -> None:
@@ -159,6 +160,7 @@ def scheduler_order(subject: Subject, case: Program) -> None:
     "strict",
     Program(optimizer="MasterWeights", params=[Param(dtype="bfloat16")], ops=[STEP, RESUME]),
     Program(optimizer="NAdam", params=[Param(dtype="float16")], ops=[STEP, STEP, RESUME]),
+    Program(params=[Param(dtype="bfloat16")], ops=[Op(times=257), RESUME]),  # a count that bfloat16 cannot hold
     Program(optimizer="Containers", ops=[STEP, STEP, Op("resume", how=["twice"])]),
 )
 def precision(subject: Subject, case: Program) -> None:

@@ -78,6 +78,7 @@ def _copied_by(duplicate: Callable[[Any], Any]) -> Callable[[Side], Any]:
         """Go on with the copy, and see that the original stays behind."""
         original, optimizer = side.params, side.optimizer
         side.params, side.optimizer = duplicate((side.params, side.optimizer))
+        side.scheduler = None  # it belongs to the original
         side.set_gradients((), "copied")
         side.optimizer.step()
         return expect.snapshot((original, {name: optimizer.state.get(param) or {} for name, param in original.items()}))
@@ -114,6 +115,8 @@ USES: dict[str, Callable[[Side], Any]] = {
     "named.protocol",
     "strict",
     *(Program(variant=use, ops=[STEP], **TWO_GROUPS) for use in USES),
+    *(Program(variant=use, ops=[Op("schedule", how=["step"]), STEP]) for use in ("deepcopy", "pickle", "step-hooks")),
+    Program(variant="zero_grad", params=[Param("b"), Param("a", group=None)], groups=[{}], ops=[STEP]),
     Program(variant="GradScaler", ops=[STEP, Op("resume")]),
 )
 def protocol(subject: Subject, case: Program) -> None:

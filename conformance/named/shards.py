@@ -19,6 +19,7 @@ RECOUNTS = ("split", "merge", "move")
 RELAYOUTS = ("swap", "resize", "other-dim", "wider", "dense-for-sharded", "sharded-for-dense")
 
 _WIDTH = 4
+_ALTERNATING = [Shard(index % 2, 2) for index in range(6)]
 _SEVERAL = [Shard(0, 2), Shard(1, 2), Shard(0, 2), Shard(2, 1), Shard(1, 2)]
 
 
@@ -131,7 +132,13 @@ def count(subject: Subject, case: Shards) -> None:
     _load_changed(subject, case, must_refuse=len(live) != len(saved))
 
 
-@clause("named.shards.layout", "strict", *(Shards(shards=_SEVERAL, variant=v) for v in RELAYOUTS), on_ranks=True)
+@clause(
+    "named.shards.layout",
+    "strict",
+    *(Shards(shards=_SEVERAL, variant=v) for v in RELAYOUTS),
+    *(Shards(shards=_ALTERNATING, variant=v, target=at) for v in ("swap", "resize") for at in (2, 4)),
+    on_ranks=True,
+)
 def layout(subject: Subject, case: Shards) -> None:
     """Refuses shards of other offsets or sizes, and dense for sharded or the reverse (`ValueError`)."""
     live, saved = _local(subject, _boxes(case, subject.world_size)), _local(subject, _changed(subject, case))

@@ -110,6 +110,7 @@ class Twins:
         `rewind`: into the same optimizer, after it has strayed. `reorder`: parameters and groups in another order.
         `shuffle`: the checkpoint's too. `freeze`, `clear`: flags and gradients change after initialisation.
         `twice`: load it again after straying. `cpu`: the checkpoint comes back on the CPU.
+        `defaults`: the new optimizer keeps its default options, some of which are integers.
         """
         if not self.plain.state() and not self.loads_stateless:
             return
@@ -119,7 +120,8 @@ class Twins:
         checkpoint = self.save("cpu" if "cpu" in op.how else None)
         schedule = self.theirs.scheduler and self.theirs.scheduler.state_dict()
         if "rewind" not in op.how:
-            self.rebuild(reorder="reorder" in op.how and not self.scheduled)  # a scheduler goes by position
+            # A scheduler knows the groups by position.
+            self.rebuild(reorder="reorder" in op.how and not self.scheduled, defaults="defaults" in op.how)
             if self.scheduled:
                 self.theirs.schedule(self.scheduled)
         if "shuffle" in op.how:
@@ -143,10 +145,12 @@ class Twins:
     def save(self, map_location: str | None = None) -> Checkpoint:
         return through_a_file(self.theirs.optimizer.state_dict(), map_location)
 
-    def rebuild(self, reorder: bool = False) -> None:
+    def rebuild(self, reorder: bool = False, defaults: bool = False) -> None:
         """Replace `theirs` by a new optimizer with other options and no state, as a restarted job would build it."""
         case, others, self.rebuilt = self.case, {"lr": 0.77, **self.plain.wrapped.decoys}, True
         options = {**_decoyed(self.options, others), **others}
+        if defaults:
+            options = {key: value for key, value in options.items() if key not in others} | self.plain.wrapped.base
         layout = [(names, _decoyed(own, others)) for names, own in self.layout]
         if reorder:
             case = dataclasses.replace(case, params=case.params[::-1])

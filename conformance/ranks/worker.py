@@ -55,7 +55,7 @@ def _perform(task: bytes) -> bytes:
     except (Inapplicable, CannotRun, UsageError) as error:
         reply = ("raised", type(error)(str(error)))
     except Mismatch as error:
-        reply = ("failed", Failure("mismatch", _shortened(str(error)), errors=error.errors))
+        reply = ("failed", Failure("mismatch", _shortened(str(error)), errors=error.errors, moment=error.moment))
     except BaseException as error:
         message = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
         reply = ("failed", Failure("error", _shortened(message), details=_stack_of(error)))

@@ -122,7 +122,7 @@ class World:
             raise RankFailed(
                 Failure("crash", f"the process {remains[dead[0]].status}", dead[0], _show(remains[dead[0]]))
             )
-        rank, trouble = troubled[0]
+        rank, trouble = min(troubled, key=lambda pair: getattr(pair[1], "moment", ()))
         if isinstance(trouble, Exception):
             raise trouble
         trouble.rank = rank

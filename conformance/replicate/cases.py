@@ -28,6 +28,7 @@ class Pass:
     before: str = "none"  # what becomes of the gradients first: set to "none", to "zero", or "keep"
     forwards: int = 1
     toggled: bool = False  # sync is switched between forward and backward, and back afterwards
+    interrupted: bool = False  # by a no_grad forward before the backward
     times: int = count(1)
 
 

@@ -75,7 +75,10 @@ class Runner:
         autocast = torch.autocast(self.subject.device.type, torch.bfloat16, enabled=self.case.autocast)
         with self.sync(one.sync), _MODES[one.mode](), autocast:
             outputs = [self.forward(models.batch(self.subject, self.case, at, n), at) for n in range(one.forwards)]
-        if outputs[0].requires_grad or one.mode in ("train", "eval"):
+            if one.interrupted:
+                with torch.no_grad():
+                    self.forward(models.batch(self.subject, self.case, at), at)
+        if one.mode in ("train", "eval"):
             with self.sync(one.sync ^ one.toggled):
                 sum(models.loss(output, self.case) for output in outputs).backward()  # type: ignore[union-attr]
         self.record(outputs[0].detach().clone())
@@ -209,8 +212,10 @@ class Contest:
             expect.same("the names of the parameters", sorted(theirs.parameters), sorted(ddp.parameters))
             for name, (weight, _) in ddp.parameters.items():
                 closeness.add(step, f"the weight {name}", theirs.parameters[name][0], weight, 0.0)
+            closeness.next_phase()
             for name, buffer in ddp.buffers.items():
                 closeness.add(step, f"the buffer {name}", theirs.buffers.get(name), buffer, 0.0)
+            closeness.next_phase()
             for name, (weight, gradient) in ddp.parameters.items():
                 found = theirs.parameters[name][1]
                 if not _equal(found, gradient):

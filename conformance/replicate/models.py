@@ -161,12 +161,14 @@ LAYERS: dict[str, Callable[[], nn.Module]] = {
 
 
 class _Nest(nn.Module):
+    """It repeats the root's names, so that one parameter's name ends in another's, to expose matching by suffix."""
+
     def __init__(self, child: nn.Module) -> None:
         super().__init__()
-        self.child = child
+        self.blocks = nn.ModuleDict({"b1": child})
 
     def forward(self, x: Tensor, at: Moment) -> Tensor:
-        return self.child(x, at)
+        return self.blocks["b1"](x, at)
 
 
 class Model(nn.Module):

@@ -54,7 +54,7 @@ def groups(subject: Subject, case: Training) -> None:
     Contest(subject, case, apart=broadcasts(subject)).wrap().run().compare()
 
 
-_IGNORED = [Block(ignored=True, depth=2), Block(), Block("buffers", ignored=True)]
+_IGNORED = [Block(ignored=True), Block(depth=1), Block("buffers", ignored=True, depth=2)]
 
 
 @clause(
