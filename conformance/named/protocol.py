@@ -10,7 +10,7 @@ import torch
 from .. import expect
 from ..clause import clause
 from ..subject import Subject
-from .cases import STEP, TWO_GROUPS, Op, Program
+from .cases import STEP, TWO_GROUPS, Op, Param, Program
 from .side import Side
 from .twins import Twins
 
