@@ -81,7 +81,7 @@ def main(arguments: list[str] | None = None) -> int:
         if arguments[:1] == ["certify"] and not {"-h", "--help"} & set(arguments):
             certify_command.forget_earlier_run(arguments[1:])
         args = _parser().parse_args(arguments)
-        return args.run(args)  # type: ignore[no-any-return]
+        return args.run(args)
     except (UsageError, CannotRun) as error:
         print(f"torchcert: {certificate.printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3

@@ -147,4 +147,4 @@ def _search_in(folder: Path) -> None:
             raise _clash(top, folder)
         return plain_import(name, globals, locals, fromlist, level)
 
-    builtins.__import__ = guarded  # type: ignore[assignment]
+    builtins.__import__ = guarded

@@ -24,4 +24,4 @@ def main() -> int:
     if message := shadowed():
         print(f"torchcert: {message}", file=sys.stderr)
         return 2
-    return importlib.import_module("conformance.cli").main()  # type: ignore[no-any-return]
+    return importlib.import_module("conformance.cli").main()

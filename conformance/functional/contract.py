@@ -30,7 +30,7 @@ def isolation(subject: Subject, case: Trajectory) -> None:
 
     def step(optimizer: Any, params: list[torch.Tensor], gradients: Gradients) -> None:
         if case.variant != "by-param":
-            return optimizer.step(gradients)  # type: ignore[no-any-return]
+            return optimizer.step(gradients)
         for param, gradient in zip(params, gradients, strict=True):
             optimizer.step_param(param, gradient)
 

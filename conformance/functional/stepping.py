@@ -63,7 +63,7 @@ def follow_step_param(subject: Subject, case: Trajectory) -> None:
 
     def step(number: int, gradients: Gradients) -> None:
         if case.variant == "mixed" and number % 2:
-            return optimizer.step(gradients)  # type: ignore[no-any-return]
+            return optimizer.step(gradients)
         for index in order.sample(range(len(params)), len(params)):
             if gradients[index] is not None or case.variant == "with-none":
                 optimizer.step_param(params[index], gradients[index])
@@ -182,7 +182,7 @@ def in_ddp(subject: Subject, case: Trajectory) -> None:
     def backward(ddp: DistributedDataParallel, step: int) -> Gradients:
         ddp.zero_grad()
         ddp(inputs[step - 1]).backward()
-        return expect.snapshot([param.grad for param in ddp.parameters()])  # type: ignore[no-any-return]
+        return expect.snapshot([param.grad for param in ddp.parameters()])
 
     with trusted():
         plain, fused = wrapped(), wrapped()
