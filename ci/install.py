@@ -16,7 +16,7 @@ HERE = Path(sys.prefix)
 
 
 def pip_install(*arguments: str) -> None:
-    command = [sys.executable, "-m", "pip", "install", "-q", "-c", str(HERE / "constraints.txt"), *arguments]
+    command = [sys.executable, "-m", "pip", "install", "-qq", "-c", str(HERE / "constraints.txt"), *arguments]
     if subprocess.run(command).returncode:
         sys.exit(2)  # as for an implementation that cannot be loaded: 1 would say that it failed
 

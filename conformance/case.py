@@ -29,10 +29,14 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 
 def to_data(value: Any) -> Any:
-    """Python literals, without the fields that have their default."""
+    """Python literals, without the fields that have their default, but for those that say what a thing is."""
     if dataclasses.is_dataclass(value):
         values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {field.name: to_data(item) for field, item in values if item != _default(field)}
+        return {
+            field.name: to_data(item)
+            for field, item in values
+            if item != _default(field) or field.metadata.get("shown")
+        }
     return [to_data(item) for item in value] if isinstance(value, list) else value
 
 
@@ -80,7 +84,12 @@ def _shorter(items: list[Any]) -> Iterator[list[Any]]:
 
 def fixed(default: Any) -> Any:
     """A field that shrinking leaves alone, because the rest of the case depends on it."""
-    return dataclasses.field(default=default, metadata={"fixed": True})
+    return dataclasses.field(default=default, metadata={"fixed": True, "shown": bool(default)})
+
+
+def shown(default: Any) -> Any:
+    """A field that a reader needs to see even when it has its default."""
+    return dataclasses.field(default=default, metadata={"shown": True})
 
 
 def count(default: int) -> Any:

@@ -7,7 +7,6 @@ import random
 import pytest
 
 from conformance import catalogue
-from conformance.case import to_data
 from conformance.examiner import Examiner
 from conformance.functional.cases import Trajectory, Weight
 from conformance.ranks import World
@@ -44,7 +43,7 @@ def test_a_numeric_failure_shrinks_to_what_matters(tmp_path):
     options = {"momentum": 0.8, "weight_decay": 0.1, "maximize": True}
     large = Trajectory(7, options=options, weights=[Weight((2, 3), "float64"), Weight(), Weight()], steps=30)
     outcome = explained(FAULTS["momentum-zeroed-each-step"].plant(tmp_path), "functional.step", large)
-    assert to_data(outcome.witness[0].case) == {"options": {"momentum": 0.8}, "weights": [{}], "steps": 2}
+    assert outcome.witness[0].case == Trajectory(options={"momentum": 0.8}, weights=[Weight()], steps=2)
     assert outcome.failure.message.startswith("step 2: parameter 0")
     assert [error > tolerance for error, tolerance in outcome.failure.errors] == [False, True]
 
@@ -70,3 +69,18 @@ def test_a_fault_that_needs_an_earlier_case_keeps_it(tmp_path):
         outcome = examiner.examine(catalogue.CLAUSES["named.construct"])
     assert len(outcome.witness) == 2
     assert "did not recur" not in outcome.failure.message
+
+
+def test_a_missing_feature_fails_its_own_clause_and_no_other(tmp_path):
+    source = """
+        import reference
+
+        def replicate(module, **options):
+            if "bucket_cap_mb" in options:
+                raise TypeError("there are no buckets")
+            return reference.replicate(module, **options)
+    """
+    impl = str(write(tmp_path / "mine.py", source))
+    borrowers = catalogue.select(only=["replicate.gradients", "replicate.comm-hook"])
+    assert first_failure(impl, borrowers, generated=False) is None
+    assert first_failure(impl, catalogue.select(only=["replicate.options"]), generated=False)

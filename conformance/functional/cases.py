@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..case import Case, count, fixed
+from ..case import Case, count, fixed, shown
 
 ALGORITHMS = ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Rprop")
 WITH_STEP_PARAM = ALGORITHMS[:3]
@@ -13,7 +13,7 @@ TAKE_SPARSE = ("SGD", "Adagrad")
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...] = (4,)
-    dtype: str = "float32"
+    dtype: str = shown("float32")
     # random, steady (one sign), alternating, fading, gaps (some zeros), zeros, nan (one element, once),
     # late (zeros until the last two steps), sparse (some rows), repeated (sparse, with rows that come twice)
     gradients: str = "random"

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..case import Case, count, fixed
+from ..case import Case, count, fixed, shown
 
 
 @dataclass(frozen=True)
 class Block:
-    kind: str = "linear"  # a key of models.LAYERS
+    kind: str = shown("linear")  # a key of models.LAYERS
     depth: int = 0  # how many containers it is nested in
     dtype: str | None = None  # None: the model's
     frozen: str = ""  # "all", or "first" for its first parameter
@@ -23,7 +23,7 @@ class Block:
 class Pass:
     """One forward, and a backward if its mode has gradients."""
 
-    mode: str = "train"  # train, eval, no_grad, eval-no_grad or inference
+    mode: str = shown("train")  # train, eval, no_grad, eval-no_grad or inference
     sync: bool = True
     before: str = "none"  # what becomes of the gradients first: set to "none", to "zero", or "keep"
     forwards: int = 1

@@ -57,7 +57,7 @@ def explanation(clause: Clause) -> str:
     where = "on several ranks" if clause.on_ranks else "in one process"
     lines = [f"{clause.id} ({clause.level}, part {clause.part})", "", textwrap.fill(clause.requirement, 118), ""]
     lines += [f"It runs {where}, and is checked by {clause.check.__name__} in {inspect.getsourcefile(clause.check)}."]
-    return "\n".join([*lines, "Its pinned cases, without defaults:", *(f"  {to_data(case)}" for case in clause.pinned)])
+    return "\n".join([*lines, "Its pinned cases:", *(f"  {to_data(case)}" for case in clause.pinned)])
 
 
 def markdown(clauses: Iterable[Clause]) -> str:
