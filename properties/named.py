@@ -21,15 +21,20 @@ _SCHEDULERS = ("step", "lambda", "cosine", "one-cycle", "swa")
 
 def spaces(accelerated: bool) -> dict[str, list[Space]]:
     def programs(
-        script: str, optimizers: Sequence[str], each: int, any_dtype: bool = False, amend: Any = None, **axes: Any
+        script: str,
+        optimizers: Sequence[str],
+        each: int,
+        about: str = "",
+        any_dtype: bool = False,
+        amend: Any = None,
+        **own: Any,
     ) -> Space:
-        events = {"event": draw.EVENTS} if {"?", "!"} & set(script) else {}
-        resumptions = {"resumption": ("", *loading.RESUMPTIONS)} if "resume" in script else {}
-        return Space(
-            draw.program(script, any_dtype, amend),
-            draw.setup_axes(optimizers, accelerated, **events | resumptions | axes),
-            each,
-        )
+        """`about` names the axes of the set-up that are forced beside the optimizer and the clause's own, or is `*`."""
+        own |= {"event": draw.EVENTS} if {"?", "!"} & set(script) else {}
+        own |= {"resumption": ("", *loading.RESUMPTIONS)} if "resume" in script else {}
+        axes = draw.setup_axes(optimizers, accelerated, **own)
+        background = () if about == "*" else axes.keys() - {"optimizer", *own, *about.split()}
+        return Space(draw.program(script, any_dtype, amend), axes, each, background)
 
     def layouts(each: int, *variants: str) -> list[Space]:
         owners = [(0, 1), (1, 0), (1, 1), (0, 1, 0, 1, 0, 1), (2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)]
@@ -44,12 +49,14 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
     }
     forms = construction.FORMS
     return {
-        "named.construct": [programs("", _ALL, 2, variant=construction.CONSTRUCTIONS)],
+        "named.construct": [programs("", _ALL, 2, "grouping options trait", variant=construction.CONSTRUCTIONS)],
         "named.step": [
-            programs("? step ? ?", _ALL, 3, any_dtype=True),
+            programs("? step ? ?", _ALL, 3, "*", any_dtype=True),
             programs("? schedule step ?", _FEW, 2, scheduler=_SCHEDULERS[:3]),
         ],
-        "named.groups.forms": [programs("?", _FEW, 3, variant=forms, note=draw.NOTES, grouping=draw.GROUPINGS[1:])],
+        "named.groups.forms": [
+            programs("?", _FEW, 3, "trait shapes", variant=forms, note=draw.NOTES, grouping=draw.GROUPINGS[1:])
+        ],
         "named.groups.invalid": [
             programs("", _FEW, 4, variant=construction.INVALID_GROUPS, grouping=draw.GROUPINGS[2:], count=(3, 2, 6))
         ],
@@ -58,6 +65,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 "? add ? step add step resume !",
                 _CORE,
                 2,
+                "names options",
                 amend=draw.with_spares,
                 variant=construction.INVALID_ADDITIONS,
                 form=forms,
@@ -76,24 +84,41 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         ],
         "named.groups.generator": [programs("step", _FEW, 2, variant=forms, grouping=draw.GROUPINGS[1:])],
         "named.tied": [
-            programs("step ?", _FEW, 3, amend=draw.with_aliases, variant=construction.TIES, alias=("~", "!"))
+            programs(
+                "step ?",
+                _FEW,
+                3,
+                "grouping names",
+                amend=draw.with_aliases,
+                variant=construction.TIES,
+                alias=("~", "!"),
+            )
         ],
-        "named.save.format": [programs("? step ?", _CORE, 2, note=draw.NOTES)],
+        "named.save.format": [programs("? step ?", _CORE, 2, "*", note=draw.NOTES)],
         "named.load.resume": [
-            programs("? step ? resume ! resume", _CORE, 5, note=draw.NOTES),
+            programs("? step ? resume ! resume", _CORE, 5, "*", note=draw.NOTES),
             programs("skip resume", _CORE, 2),
         ],
-        "named.load.in-place": [programs("step ?", _CORE, 2, note=draw.NOTES)],
+        "named.load.in-place": [programs("step ?", _CORE, 2, "*", note=draw.NOTES)],
         "named.load.uninitialised": [programs("step", [name for name in _CORE if name != "Adagrad"], 2)],
-        "named.load.mismatch": [programs("step ?", _CORE, 4, variant=refusals.MISMATCHES, note=draw.NOTES[:3])],
-        "named.load.partial": [programs("step ?", _FEW, 4, variant=loading.OMISSIONS)],
+        "named.load.mismatch": [
+            programs("step ?", _CORE, 4, "grouping options", variant=refusals.MISMATCHES, note=draw.NOTES[:3])
+        ],
+        "named.load.partial": [programs("step ?", _FEW, 4, "grouping names", variant=loading.OMISSIONS)],
         "named.load.live-groups": [
-            programs("step ? resume set step ? resume set", _FEW, 2, note=draw.NOTES[:5]),
+            programs("step ? resume set step ? resume set", _FEW, 2, "grouping options", note=draw.NOTES[:5]),
             programs("schedule step resume step ! resume", _FEW, 2, scheduler=_SCHEDULERS),
             programs("step resume add step set", _FEW, 2, amend=draw.with_spares, form=forms[:1]),
         ],
         "named.load.scheduler-order": [
-            programs("schedule step !", _FEW, 2, variant=("load-first", "scheduler-first"), scheduler=_SCHEDULERS),
+            programs(
+                "schedule step !",
+                _FEW,
+                2,
+                "grouping options",
+                variant=("load-first", "scheduler-first"),
+                scheduler=_SCHEDULERS,
+            ),
             programs(
                 "schedule step",
                 _FEW[:2],
@@ -107,20 +132,32 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 "step ?",
                 [*_FEW, "Containers"],
                 4,
+                "grouping",
                 variant=(*damage, *refusals.STRANGERS[:5], "missing-state", "uninitialised"),
             )
         ],
-        "named.load.shape": [programs("step", [*_WITH_TENSORS, "Adafactor"], 4, variant=list(refusals.RESHAPES))],
+        "named.load.shape": [
+            programs("step", [*_WITH_TENSORS, "Adafactor"], 4, "shapes", variant=list(refusals.RESHAPES))
+        ],
         "named.load.precision": [
             programs(
                 "step ? resume ! resume",
                 ["MasterWeights", "Containers", "NAdam", "ASGD", "PlainNumbers", "Adam"],
                 3,
+                "dtype shapes",
                 any_dtype=True,
             )
         ],
         "named.load.unmatched": [
-            programs("step", _FEW, 3, variant=refusals.STRANGERS[:-1], grouping=("two", "three", "empty"), count=(6, 3))
+            programs(
+                "step",
+                _FEW,
+                3,
+                "names",
+                variant=refusals.STRANGERS[:-1],
+                grouping=("two", "three", "empty"),
+                count=(6, 3),
+            )
         ],
         "named.load.group-identity": [
             programs(
@@ -134,13 +171,17 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 empty_groups=(0, 1, 3),
             )
         ],
-        "named.load.stateless": [programs("? resume ! resume", ["SGD"], 2, note=draw.NOTES[:5])],
+        "named.load.stateless": [programs("? resume ! resume", ["SGD"], 2, "grouping options", note=draw.NOTES[:5])],
         "named.load.missing-state": [
-            programs("step", [name for name in _CORE if name != "Adagrad"], 2, count=(3, 2, 6))
+            programs("step", [name for name in _CORE if name != "Adagrad"], 2, "dtype", count=(3, 2, 6))
         ],
-        "named.init-state": [programs("", _DENSE, 2, variant=("", "some-have-state", "no-grad"))],
+        "named.init-state": [
+            programs(
+                "", _DENSE, 2, "dtype grouping trait shapes kernel options", variant=("", "some-have-state", "no-grad")
+            )
+        ],
         "named.init-state.pure": [
-            programs("", draw.REGISTRY, 3, amend=draw.pure_variant),
+            programs("", draw.REGISTRY, 3, "dtype grouping trait options kernel", amend=draw.pure_variant),
             programs("skip", [*_DENSE, "SGD"], 2, amend=draw.pure_variant),
         ],
         "named.protocol": [
@@ -148,6 +189,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 "step",
                 _FEW,
                 2,
+                "grouping",
                 variant=[use for use in protocol.USES if use not in ("OneCycleLR", "GradScaler")],
                 dtype=draw.DTYPES[:2],
             ),

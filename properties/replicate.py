@@ -100,7 +100,7 @@ def _only_ignored_buffers(choose: Choose, case: Training) -> Training:
 def spaces(accelerated: bool) -> dict[str, list[Space]]:
     def space(each: int = 2, amend: Any = None, **axes: Sequence[Any]) -> Space:
         named = {name.replace("block_", "block "): values for name, values in axes.items()}
-        return Space(_training(amend), {"kind": _PLAIN[:3], **named}, each)
+        return Space(_training(amend), {"kind": _PLAIN[:3], **named}, each, {"kind"} - axes.keys())
 
     frozen, tied, depth = ("", "first", "all"), ("", "weight", "module"), (0, 1, 3)
     buffer_options: list[dict[str, Any]] = [

@@ -5,7 +5,7 @@ rest. Its first example is the simplest one, so each feature is met alone and th
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -59,11 +59,15 @@ class Choose:
 
 @dataclass(frozen=True)
 class Space:
-    """`each` is the number of cases for each value of each axis, in the profile `certify`."""
+    """`each` is the number of cases for each value of each axis, in the profile `certify`.
+
+    The `background` axes are another clause's subject. They are drawn, and not forced.
+    """
 
     build: Callable[[Choose], Case]
     axes: Mapping[str, Sequence[Any]]
     each: int = 2
+    background: Container[str] = ()
 
     def strategy(self, forced: tuple[str, Any] = _UNFORCED) -> st.SearchStrategy[Case]:
         @st.composite
@@ -77,7 +81,7 @@ class Space:
 
     def sample(self, label: str, factor: int) -> Iterator[Case]:
         for axis, values in self.axes.items():
-            for index, value in enumerate(values):
+            for index, value in enumerate(() if axis in self.background else values):
                 yield from _examples(self.strategy((axis, value)), self.each * factor, f"{label} {axis} {index}")
 
 

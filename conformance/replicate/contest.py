@@ -69,8 +69,9 @@ class Runner:
 
     def perform(self, step: int, one: Pass) -> None:
         self.clear_gradients(one.before)
-        # A wrapper has a mode of its own, and that is the one that a user sets.
-        (self.called if isinstance(self.called, nn.Module) else self.model).train(not one.mode.startswith("eval"))
+        if self.model.training == one.mode.startswith("eval"):
+            # A wrapper has a mode of its own, and that is the one that a user sets.
+            (self.called if isinstance(self.called, nn.Module) else self.model).train(not self.model.training)
         at = Moment(self.subject.rank, step, one.sync)
         autocast = torch.autocast(self.subject.device.type, torch.bfloat16, enabled=self.case.autocast)
         with self.sync(one.sync), _MODES[one.mode](), autocast:
