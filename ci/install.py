@@ -22,7 +22,8 @@ def pip_install(*arguments: str) -> None:
 
 
 def borrow_torch(version: str) -> None:
-    shared = HERE.parent / f"torch-{version}-{sys.implementation.cache_tag}"
+    # Tools such as Hypothesis take all code outside a folder of this name for the project's own, and parse it.
+    shared = HERE.parent / f"torch-{version}-{sys.implementation.cache_tag}" / "site-packages"
     if not (shared / "complete").exists():
         print(f"Installing torch {version}, once for all environments", flush=True)
         pip_install("--upgrade", "--target", str(shared), "torch")

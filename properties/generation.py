@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from hypothesis import configuration
+from hypothesis.internal.conjecture import providers
 
 from conformance.case import Case
 from conformance.settings import Settings
@@ -31,6 +32,10 @@ def generated_cases(clause_id: str, settings: Settings) -> Iterator[Case]:
                 yield case
 
 
-def leave_no_files() -> None:
-    """Hypothesis would otherwise keep caches in the user's working folder."""
+def isolate_hypothesis() -> None:
+    """For a process of our own. Hypothesis would keep caches in the user's folder, and mine their code for constants.
+
+    No draw of ours can take such a constant, and with torch built from source the mining takes minutes.
+    """
     configuration.set_hypothesis_home_dir(os.devnull)
+    vars(providers)["is_local_module_file"] = lambda path: False

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from conformance.clause import Clause
 from conformance.examiner import Examiner, Outcome
-from properties.generation import generated_cases, leave_no_files
+from properties.generation import generated_cases, isolate_hypothesis
 
 
 def test_clause(clause: Clause, examiner: Examiner, report: Callable[[Outcome], None]) -> None:
-    leave_no_files()
+    isolate_hypothesis()
     outcome = examiner.examine(clause, generated_cases(clause.id, examiner.settings))
     report(outcome)
     assert outcome.failure is None, outcome.failure
