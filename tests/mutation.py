@@ -97,6 +97,7 @@ def killer(file, mutated, clauses, generated):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("globs", nargs="*", default=["*"])
+    parser.add_argument("--lines", nargs="+", type=int, help="mutate these lines alone")
     parser.add_argument("--pinned", action="store_true", help="use the pinned cases alone")
     args, counts = parser.parse_args(), Counter()
     for path in sorted(REFERENCE.rglob("*.py")):
@@ -106,7 +107,16 @@ def main():
             continue
         clauses = sorted(catalogue.select(only=only), key=lambda clause: clause.on_ranks)
         for line, text, mutated in mutants(path.read_text()):
-            known = next((entry["kind"] for entry in SURVIVORS if f"{file}: {text}" in entry["mutants"]), None)
+            if args.lines and line not in args.lines:
+                continue
+            known = next(
+                (
+                    entry["kind"]
+                    for entry in SURVIVORS
+                    if any(fnmatch(f"{file}: {text}", glob) for glob in entry["mutants"])
+                ),
+                None,
+            )
             by = (
                 known
                 or killer(file, mutated, clauses, False)

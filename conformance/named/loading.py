@@ -43,7 +43,10 @@ def save_format(subject: Subject, case: Program) -> None:
     LOADS_FROZEN.probe,
     MOVES_EMPTY_GROUP.probe,
     *(Program(ops=[STEP, Op(on=[1]), Op("resume", how=[how])], **TWO_GROUPS) for how in RESUMPTIONS),
-    Program(options={"weight_decay": 0.01}, ops=[STEP, Op("resume", how=["defaults"])]),
+    *(
+        Program(options=o, ops=[STEP, Op("resume", how=["defaults"])])
+        for o in ({"weight_decay": 0.01}, {"tensor_lr": 0.2})
+    ),
     Program(optimizer="PlainNumbers", groups=[{"lr": 0.0, "note": None}], ops=[Op(times=6), RESUME]),
 )
 def resume(subject: Subject, case: Program) -> None:

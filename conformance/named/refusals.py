@@ -145,11 +145,14 @@ def _estrange(checkpoint: Checkpoint, case: Program) -> None:
         for other in groups:
             other["params"] = [f"module.{name}" for name in other["params"]]
     elif case.variant in ("one-renamed", "extra-name"):
-        state["stranger"] = state.pop(name) if case.variant == "one-renamed" else expect.snapshot(state[name])
+        stranger = state.pop(name) if case.variant == "one-renamed" else expect.snapshot(state[name])
+        checkpoint["state"] = {"stranger": stranger, **state}
     elif case.variant == "ungrouped":
         state[_pick((param.name for param in case.params if param.group is None and case.groups), 0)] = state[name]
-    elif case.variant.startswith("extra"):
-        groups.append({**group, "params": [] if "empty" in case.variant else ["stranger"]})
+    elif case.variant == "extra-group":
+        groups.insert(0, {**group, "params": ["stranger"]})
+    elif case.variant == "extra-empty-group":
+        groups.append({**group, "params": []})
     elif case.variant == "merged":
         other = _pick((other for other in groups if other["params"] and other is not group), 0)
         group["params"] = sorted(group["params"] + other["params"])
@@ -188,13 +191,19 @@ def _complaints(call: Callable[[], object]) -> set[str]:
 )
 def unmatched(subject: Subject, case: Program) -> None:
     """Checkpoint names or groups that match nothing draw a warning or a refusal."""
-    twins, checkpoint = _outdated(subject, case, watch=())
+    control, sound = _outdated(subject, case, watch=())
+    # A warning that every load gives says nothing.
+    usual = _complaints(lambda: control.theirs.optimizer.load_state_dict(sound))
+    twins, checkpoint = _outdated(subject, case)
     load = twins.theirs.optimizer.load_state_dict
-    usual = _complaints(lambda: load(expect.snapshot(checkpoint)))  # a warning that every load gives says nothing
     _estrange(checkpoint, case)
     what, given = f"a checkpoint that does not match ({case.variant})", set()
-    if not expect.refused(what, lambda: given.update(_complaints(lambda: load(checkpoint)))):
-        expect.that(given - usual, f"{what} was accepted without a warning")
+    if expect.refused(what, lambda: given.update(_complaints(lambda: load(checkpoint)))):
+        return
+    expect.that(given - usual, f"{what} was accepted without a warning")
+    if case.variant.startswith("extra"):
+        twins.expect_loaded(Twins(subject, case, watch=()).play().expected_checkpoint())
+        twins.compare(f"after loading what does match in {what}")
 
 
 def _ahead(subject: Subject, case: Program) -> tuple[Twins, Checkpoint, Checkpoint]:

@@ -150,7 +150,8 @@ class Twins:
         case, others, self.rebuilt = self.case, {"lr": 0.77, **self.plain.wrapped.decoys}, True
         options = {**_decoyed(self.options, others), **others}
         if defaults:
-            options = {key: value for key, value in options.items() if key not in others} | self.plain.wrapped.base
+            options = {key: value for key, value in options.items() if key not in (*others, "tensor_lr")}
+            options |= self.plain.wrapped.base
         layout = [(names, _decoyed(own, others)) for names, own in self.layout]
         if reorder:
             case = dataclasses.replace(case, params=case.params[::-1])
