@@ -75,8 +75,13 @@ def mutants(source):
             if not any(first <= start < last for first, last in spans):
                 mutated = mutate_code(source, operator, occurrence)
                 line, text = source.splitlines()[start[0] - 1].strip(), mutated.splitlines()[start[0] - 1].strip()
+                following = source.splitlines()[start[0] % len(source.splitlines())].strip()
                 found.add(
-                    (start[0], f"without {line}" if line.startswith("@") and "(eq" not in text else text, mutated)
+                    (
+                        start[0],
+                        f"without {line} on {following}" if line.startswith("@") and "(eq" not in text else text,
+                        mutated,
+                    )
                 )
     return sorted(found)
 
