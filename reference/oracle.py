@@ -41,10 +41,8 @@ def mean_gradients(
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:
-    if dtype is None:
-        return value
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
+        return value.to(dtype) if dtype and value.is_floating_point() else value
     if isinstance(value, dict):
         cast = copy.copy(value)
         cast.update({key: _cast(item, dtype) for key, item in value.items()})

@@ -76,13 +76,9 @@ def mutants(source):
                 mutated = mutate_code(source, operator, occurrence)
                 line, text = source.splitlines()[start[0] - 1].strip(), mutated.splitlines()[start[0] - 1].strip()
                 following = source.splitlines()[start[0] % len(source.splitlines())].strip()
-                found.add(
-                    (
-                        start[0],
-                        f"without {line} on {following}" if line.startswith("@") and "(eq" not in text else text,
-                        mutated,
-                    )
-                )
+                if line.startswith("@") and "(eq" not in text:  # a decorator was removed
+                    text = f"without {line} on {following}"
+                found.add((start[0], text, mutated))
     return sorted(found)
 
 

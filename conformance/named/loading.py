@@ -204,7 +204,13 @@ def stateless(subject: Subject, case: Program) -> None:
     twins.play().train_on()
 
 
-@clause("named.init-state", "core", Program(), Program(optimizer="Momentum", **TWO_GROUPS))
+@clause(
+    "named.init-state",
+    "core",
+    Program(),
+    Program(optimizer="PlainNumbers"),
+    Program(optimizer="Momentum", **TWO_GROUPS),
+)
 def init_state(subject: Subject, case: Program) -> None:
     """For a stateful optimizer that takes dense gradients and needs no closure: after `init_state()` every trainable
     parameter has its state, and a checkpoint loads."""

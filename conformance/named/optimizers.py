@@ -20,8 +20,8 @@ class _Custom(optim.Optimizer):
             for param in group["params"]:
                 if param.grad is not None:
                     state = self.state[param]
-                    if not state:
-                        state.update(self.create(param))
+                    for key, value in ({} if state else self.create(param)).items():
+                        state[key] = value
                     param.sub_(group["lr"] * self.direction(param.grad, state))
         return loss
 
@@ -39,9 +39,9 @@ class PlainNumbers(_Custom):
         return {"step": 0, "phase": 0, "gain": 1.0, "odd": False}
 
     def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
-        step = state["step"] + 1
-        state.update(step=step, phase=(state["phase"] + 1) % 3, gain=state["gain"] * 0.9, odd=not state["odd"])
-        return grad * (state["gain"] + state["phase"] + state["odd"]) / step
+        state["step"] += 1
+        state.update(phase=(state["phase"] + 1) % 3, gain=state["gain"] * 0.9, odd=not state["odd"])
+        return grad * (state["gain"] + state["phase"] + state["odd"]) / state["step"]
 
 
 class Factored(_Custom):

@@ -50,7 +50,7 @@ def _checkpoint_hooks(side: Side) -> Any:
 
     def note(label: str, edit: Callable[[Any], Any] = lambda _: None) -> Callable[..., Any]:
         def hook(given: Any, checkpoint: Any = None) -> Any:
-            seen.append((label, given is optimizer, optimizer.param_groups[0]["lr"]))
+            seen.append((label, given is optimizer, sorted(float(group["lr"]) for group in optimizer.param_groups)))
             return edit(checkpoint)
 
         return hook

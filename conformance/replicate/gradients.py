@@ -46,7 +46,12 @@ def gradients(subject: Subject, case: Training) -> None:
     contest.compare(oracle.gradient_slack(contest))
 
 
-@clause("replicate.training", "core", *(Training(variant=name, passes=[Pass(times=5)]) for name in TRAINERS))
+@clause(
+    "replicate.training",
+    "core",
+    *(Training(variant=name, passes=[Pass(times=5)]) for name in TRAINERS),
+    Training(variant="momentum", blocks=[Block(frozen="first")], passes=[Pass(times=5)]),
+)
 def training(subject: Subject, case: Training) -> None:
     """The weights after training are plain DDP's, also after a save and resume with a named optimizer."""
     algorithm, options = TRAINERS[case.variant]

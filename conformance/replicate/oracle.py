@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,18 +28,15 @@ def course(subject: Subject, case: Training, update: Callable[[Model], Callable[
         param.data = param.data if param.is_complex() else param.data.double()
     move = update(model)
 
-    def loss(replica: nn.Module, batch: tuple[Tensor, Moment]) -> Tensor:
-        return models.loss(replica(*batch), case)
+    def loss(replica: nn.Module, batch: dict[str, Any]) -> Tensor:
+        return models.loss(replica(*batch["arguments"]), case)
 
     for step, one in case.steps():
         model.train(not one.mode.startswith("eval"))
         moments = [Moment(rank, step) for rank in range(subject.world_size)]
+        batches = [{"arguments": (models.batch(subject, case, at), at)} for at in moments]
         trains = one.mode in ("train", "eval")
-        means = (
-            reference.mean_gradients(model, [(models.batch(subject, case, at), at) for at in moments], loss)
-            if trains
-            else {}
-        )
+        means = reference.mean_gradients(model, batches, loss) if trains else {}
         for name, param in model.named_parameters():
             kept = param.grad if one.before == "keep" else None
             param.grad = _sum(kept, means.get(name))
