@@ -108,9 +108,11 @@ def tensor_parallel(subject: Subject, case: Training) -> None:
         ddps = [DistributedDataParallel(twin, process_group=mesh["data"].get_group()) for twin in whole]
         expected, exact = (_train(subject, case, ddp, ddp, data_rank) for ddp in ddps)
         parallelize_module(model, mesh["model"], {"1": ColwiseParallel(), "3": RowwiseParallel()})
+    keys = list(model.state_dict())
     found = _train(
         subject, case, subject.impl.replicate(model, device_mesh=mesh["data"], **case.options), model, data_rank
     )
+    expect.same("the keys of state_dict()", list(model.state_dict()), keys)
     closeness, drift = expect.Closeness(), 0.0
     for step, (output, wanted, precise) in enumerate(zip(found, expected, exact, strict=True), 1):
         drift = max(drift, oracle.round_off(wanted, precise, 1000))
