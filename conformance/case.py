@@ -60,11 +60,12 @@ def simpler(value: CaseT) -> Iterator[CaseT]:
     elif isinstance(value, dict):
         yield from ({key: item for key, item in value.items() if key != gone} for gone in value)  # type: ignore[misc]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        changed = [field for field in dataclasses.fields(value) if getattr(value, field.name) != _default(field)]
-        for field in changed:
-            if not field.metadata.get("fixed"):
-                yield dataclasses.replace(value, **{field.name: _default(field)})
-        for field in changed:
+        for field in dataclasses.fields(value):
+            present, default = getattr(value, field.name), _default(field)
+            grows = isinstance(present, list) and len(default) >= len(present)
+            if present != default and not grows and not field.metadata.get("fixed"):
+                yield dataclasses.replace(value, **{field.name: default})
+        for field in dataclasses.fields(value):
             for item in simpler(getattr(value, field.name)):
                 yield dataclasses.replace(value, **{field.name: item})
             if field.metadata.get("count") and (count := getattr(value, field.name)) > 1:

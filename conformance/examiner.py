@@ -104,22 +104,24 @@ class Examiner:
             raise CannotRun(f"the judge could not run most of the cases, the last because of {rejection}")
 
     def _trials(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> Iterator[tuple[Trial, bool]]:
-        """A pinned case runs at every world size. Generated ones take turns."""
+        """Cases take turns at the world sizes. Outside `quick`, a pinned one runs at all of them."""
 
         def sizes(case: Case) -> list[int]:
             found = self.settings.sizes_for(case) if clause.on_ranks else [1]
             outcome.left_out += not found
             return found
 
-        def by_size(trials: Iterable[Trial]) -> list[Trial]:
+        def spread(numbered: Iterable[tuple[int, Case]], at_all_sizes: bool) -> list[Trial]:
+            trials = []
+            for number, case in numbered:
+                fit = sizes(case)
+                trials += [Trial(case, size) for at, size in enumerate(fit) if at_all_sizes or at == number % len(fit)]
             return sorted(trials, key=lambda trial: trial.world_size)
 
-        for trial in by_size(Trial(case, size) for case in clause.pinned for size in sizes(case)):
-            yield trial, True
+        yield from ((trial, True) for trial in spread(enumerate(clause.pinned), self.settings.profile != "quick"))
         numbered = enumerate(generated)
-        while batch := [(number, case, sizes(case)) for number, case in itertools.islice(numbered, _BATCH)]:
-            for trial in by_size(Trial(case, fit[number % len(fit)]) for number, case, fit in batch if fit):
-                yield trial, False
+        while batch := list(itertools.islice(numbered, _BATCH)):
+            yield from ((trial, False) for trial in spread(batch, at_all_sizes=False))
 
     def _explain(self, clause: Clause, outcome: Outcome) -> None:
         assert outcome.failure is not None

@@ -36,10 +36,11 @@ class Feature:
         """Collective. The answer is kept for as long as the same ranks are together."""
         answers = _ANSWERS.setdefault(dist.group.WORLD if subject.world_size > 1 else Feature, {})
         if (key := (id(subject.impl), self)) not in answers:
-            passed = torch.tensor(float(self._passes(subject)), device=subject.device)
-            if subject.world_size > 1:
-                dist.all_reduce(passed, dist.ReduceOp.MIN)
-            answers[key] = bool(passed)
+            # A new group of the same workers need not probe again, but one new worker makes all of them.
+            seen = (*key, subject.world_size)
+            answers[key] = _on_all_ranks(subject, seen in _FOUND) or _on_all_ranks(subject, self._passes(subject))
+            if answers[key]:
+                _FOUND.add(seen)
         return answers[key]
 
     def _passes(self, subject: Subject) -> bool:
@@ -54,6 +55,14 @@ class Feature:
         return True
 
 
+def _on_all_ranks(subject: Subject, holds: bool) -> bool:
+    flag = torch.tensor(float(holds), device=subject.device)
+    if subject.world_size > 1:
+        dist.all_reduce(flag, dist.ReduceOp.MIN)
+    return bool(flag)
+
+
+_FOUND: set[tuple[int, Feature, int]] = set()
 _FEATURES: list[Feature] = []
 _ANSWERS: WeakKeyDictionary[Any, dict[tuple[int, Feature], bool]] = WeakKeyDictionary()
 
