@@ -76,7 +76,13 @@ def _scribble(value: Any) -> None:
             value.clear()
 
 
-@clause("named.load.in-place", "core", LOADS_IN_PLACE.probe, Program(optimizer="Factored", ops=[STEP], **TWO_GROUPS))
+@clause(
+    "named.load.in-place",
+    "core",
+    LOADS_IN_PLACE.probe,
+    Program(options={"tensor_lr": 0.2}, ops=[STEP]),
+    Program(optimizer="Factored", ops=[STEP], **TWO_GROUPS),
+)
 def in_place(subject: Subject, case: Program) -> None:
     """State tensors are written in place, and share no memory with the checkpoint afterwards."""
     twins = Twins(subject, case).play()
@@ -240,6 +246,7 @@ def init_state(subject: Subject, case: Program) -> None:
     Program(variant="trains-the-same", options={"weight_decay": 0.1}),
     Program(variant="trains-the-same", optimizer="Momentum", options={"weight_decay": 0.1}),
     Program(variant="trains-the-same", ops=[Op(on=[0])]),
+    Program(variant="trains-the-same", optimizer="SGD", options={"weight_decay": 0.1}),
     Program(optimizer="NAdam", ops=[Op(on=[1])]),
 )
 def init_state_is_pure(subject: Subject, case: Program) -> None:
