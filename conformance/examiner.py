@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from . import execution
@@ -146,12 +146,24 @@ class Examiner:
                 break
             if candidate is None:
                 place, progressed = 0, False
-            elif repr(candidate) not in tried and self._recurs(clause, candidate, failure):
+            elif (
+                repr(candidate) not in tried
+                and self._recurs(clause, candidate, failure)
+                and self._sound(clause, candidate)
+            ):
                 trial, progressed = candidate, True
             else:
                 tried.add(repr(candidate))
                 place += 1
         return trial
+
+    def _sound(self, clause: Clause, trial: Trial) -> bool:
+        """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""
+        witness = Examiner(self.world, replace(self.settings, impl="reference"))
+        try:
+            return witness.attempt(clause, trial, timeout=USUAL_TIMEOUT) is None
+        except Inapplicable:
+            return False
 
     def _recurs(self, clause: Clause, trial: Trial, failure: Failure) -> Failure | None:
         """The trial's failure, if it is of the same sort. A cut must not trade one fault for another."""
