@@ -1,6 +1,7 @@
 """`torchcert certify`: its options, and the choice of launcher."""
 
 import argparse
+import gc
 import os
 import secrets
 import signal
@@ -99,8 +100,11 @@ def run(args: argparse.Namespace) -> int:
             return torchrun.serve(local, rank)
         # An interrupt during the import waits until there is a run to write its certificate.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        gc.disable()  # collections would take a quarter of the import, and later copy every page into each lane
         from .run import Run
 
+        gc.freeze()
+        gc.enable()
         if size is None:
             return Run(local, settings).perform()
         launcher, code = torchrun.TorchrunLauncher(local, size), 2

@@ -11,7 +11,7 @@ from . import execution
 from .case import Case, simpler, to_data
 from .clause import Clause
 from .errors import CannotRun, Failure, Inapplicable, RankFailed
-from .ranks import World
+from .ranks import Worlds
 from .settings import USUAL_TIMEOUT, Settings
 
 _BATCH = 256  # generated cases are sorted by world size in batches, since a new process group takes time
@@ -43,8 +43,8 @@ class Outcome:
 
 
 class Examiner:
-    def __init__(self, world: World, settings: Settings) -> None:
-        self.world, self.settings = world, settings
+    def __init__(self, worlds: Worlds, settings: Settings) -> None:
+        self.worlds, self.settings = worlds, settings
         self._has_hung = False
 
     def examine(self, clause: Clause, generated: Iterable[Case] = (), explain: bool = True) -> Outcome:
@@ -57,7 +57,7 @@ class Examiner:
         except CannotRun as error:
             outcome.not_run = "" if outcome.failure else str(error)
         if outcome.failure is not None:
-            self.world.close()  # whatever it left behind must not fail the next clause
+            self.worlds.close()  # whatever it left behind must not fail the next clause
         outcome.seconds = round(time.monotonic() - start, 3)
         return outcome
 
@@ -67,7 +67,7 @@ class Examiner:
         # After one hang was waited out in full, ranks that all lie idle are not waited for again.
         impatient = timeout is not None or (self._has_hung and settings.timeout is None)
         try:
-            self.world.run(
+            self.worlds.of(trial.world_size).run(
                 partial(execution.check, settings.impl, settings.folder, clause.id, trial.case),
                 trial.world_size,
                 timeout or settings.timeout or USUAL_TIMEOUT,
@@ -128,7 +128,7 @@ class Examiner:
         *earlier, first = outcome.witness
         smallest = self._shrink(clause, first, outcome.failure)
         for witness in ([smallest], [first], [first, first], [*earlier, first]):
-            self.world.close()
+            self.worlds.close()
             if failure := [self._recurs(clause, trial, outcome.failure) for trial in witness][-1]:
                 outcome.witness, outcome.failure = witness, failure
                 return
@@ -159,7 +159,7 @@ class Examiner:
 
     def _sound(self, clause: Clause, trial: Trial) -> bool:
         """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""
-        witness = Examiner(self.world, replace(self.settings, impl="reference"))
+        witness = Examiner(self.worlds, replace(self.settings, impl="reference"))
         try:
             return witness.attempt(clause, trial, timeout=USUAL_TIMEOUT) is None
         except Inapplicable:

@@ -1,4 +1,4 @@
-"""Runs clauses side by side. A lane is a process with its own pytest session and its own world."""
+"""Runs clauses side by side. A lane is a process with its own pytest session and its own workers."""
 
 import contextlib
 import multiprocessing
@@ -14,7 +14,7 @@ from .clause import Clause
 from .examiner import Examiner, Outcome
 from .implementation import ROOT
 from .plugin import LanePlugin
-from .ranks import World
+from .ranks import Worlds
 from .ranks.launcher import Launcher
 from .settings import Settings
 
@@ -73,5 +73,5 @@ def _lane(
             counter.value += 1
             return counter.value - 1
 
-    with contextlib.closing(World(launcher, settings.placement)) as world:
-        pytest.main(_ARGUMENTS, plugins=[LanePlugin(clauses, Examiner(world, settings), claim, sender.send)])
+    with contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
+        pytest.main(_ARGUMENTS, plugins=[LanePlugin(clauses, Examiner(worlds, settings), claim, sender.send)])

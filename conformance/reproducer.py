@@ -13,7 +13,7 @@ from .certificate import printable
 from .clause import Clause
 from .errors import CannotRun, Inapplicable, UsageError
 from .examiner import Examiner, Outcome, Trial
-from .ranks import LocalLauncher, World
+from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
 from .settings import Settings
 
@@ -71,8 +71,8 @@ def replay(
             raise UsageError(f"this reproducer has format {format!r}, and this release reads format {FORMAT}")
         clause = catalogue.find(clause_id)
         trials = [Trial(from_data(type(clause.pinned[0]), one["case"]), one["world_size"]) for one in cases]
-        with LocalLauncher() as launcher, contextlib.closing(World(launcher, settings.placement)) as world:
-            examiner = Examiner(world, settings)
+        with LocalLauncher() as launcher, contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
+            examiner = Examiner(worlds, settings)
             failure = next(filter(None, (examiner.attempt(clause, trial) for trial in trials)), None)
     except (UsageError, CannotRun, Inapplicable) as error:
         print(printable(f"{clause_id} could not be checked: {error}"), file=sys.stderr)

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,9 +22,13 @@ class Subject:
 
     def random(self, shape: Any, dtype: torch.dtype, *seed: object) -> torch.Tensor:
         """Normal numbers that depend on `seed` alone, whatever the device and the global generator."""
-        generator = torch.Generator().manual_seed(zlib.crc32(ascii(seed).encode()))
-        wide = torch.complex128 if dtype.is_complex else torch.float64
-        return torch.randn(tuple(shape), dtype=wide, generator=generator).to(self.device, dtype)
+        return _normal(tuple(shape), dtype.is_complex, ascii(seed)).to(self.device, dtype, copy=True)
+
+
+@lru_cache(maxsize=1024)  # both sides of a comparison ask for the same numbers
+def _normal(shape: tuple[int, ...], is_complex: bool, seed: str) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
+    return torch.randn(shape, dtype=torch.complex128 if is_complex else torch.float64, generator=generator)
 
 
 def in_one_buffer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

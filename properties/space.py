@@ -18,6 +18,14 @@ Value = TypeVar("Value")
 
 _UNFORCED = ("", None)
 _UP_TO = [st.integers(0, most) for most in range(100)]
+_GENERATE_ONLY = settings(
+    database=None,
+    derandomize=False,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
 
 
 class Choose:
@@ -69,38 +77,27 @@ class Space:
     each: int = 2
     background: Container[str] = ()
 
-    def strategy(self, forced: tuple[str, Any] = _UNFORCED) -> st.SearchStrategy[Case]:
-        @st.composite
-        def cases(draw: st.DrawFn) -> Case:
-            choose = Choose(draw, self.axes, forced)
-            case = self.build(choose)
-            assert choose.forced is _UNFORCED, f"the case {case} does not have the feature {forced}"
-            return case
-
-        return cases()
-
     def sample(self, label: str, factor: int) -> Iterator[Case]:
         for axis, values in self.axes.items():
             for index, value in enumerate(() if axis in self.background else values):
-                yield from _examples(self.strategy((axis, value)), self.each * factor, f"{label} {axis} {index}")
+                yield from _examples(_cases(self, (axis, value)), self.each * factor, f"{label} {axis} {index}")
+
+
+@st.composite
+def _cases(draw: st.DrawFn, space: Space, forced: tuple[str, Any]) -> Case:
+    choose = Choose(draw, space.axes, forced)
+    case = space.build(choose)
+    assert choose.forced is _UNFORCED, f"the case {case} does not have the feature {forced}"
+    return case
 
 
 def _examples(strategy: st.SearchStrategy[Case], count: int, label: str) -> list[Case]:
     found: list[Case] = []
-
-    @seed(zlib.crc32(label.encode()))
-    @settings(
-        max_examples=count,
-        database=None,
-        derandomize=False,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    @given(strategy)
-    def collect(case: Case) -> None:
-        found.append(case)
-
-    collect()
+    search = settings(_GENERATE_ONLY, max_examples=count)(given(case=strategy)(_keep))
+    seed(zlib.crc32(label.encode()))(search)(found)
     return found
+
+
+# Hypothesis parses the source of a test, decorators included, at each of our thousands of calls. So this one is bare.
+def _keep(found: list[Case], case: Case) -> None:
+    found.append(case)

@@ -14,7 +14,7 @@ from conformance.clause import Clause
 from conformance.errors import UsageError
 from conformance.examiner import Examiner
 from conformance.known_failures import read as read_known_failures
-from conformance.ranks import World
+from conformance.ranks import Worlds
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
 from conformance.reports import terminal, wording
@@ -47,9 +47,9 @@ def clause_tests(
 
     @cache
     def examiner() -> Examiner:
-        world = World(shared_launcher(), settings.placement)
-        atexit.register(world.close)
-        return Examiner(world, settings)
+        worlds = Worlds(shared_launcher(), settings.placement)
+        atexit.register(worlds.close)
+        return Examiner(worlds, settings)
 
     @pytest.mark.parametrize("clause", clauses, ids=[clause.id for clause in clauses])
     def test(clause: Clause) -> None:

@@ -9,7 +9,7 @@ import pytest
 from conformance import catalogue
 from conformance.examiner import Examiner
 from conformance.functional.cases import Trajectory, Weight
-from conformance.ranks import World
+from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
 from conformance.replicate.cases import Block, Pass, Training
 from conformance.settings import Settings
@@ -35,8 +35,8 @@ def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
 
 def explained(impl, clause_id, case):
     clause = dataclasses.replace(catalogue.CLAUSES[clause_id], pinned=[case])
-    with contextlib.closing(World(shared_launcher())) as world:
-        return Examiner(world, Settings(impl, profile="deep", world_sizes=(3,))).examine(clause)
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        return Examiner(worlds, Settings(impl, profile="deep", world_sizes=(3,))).examine(clause)
 
 
 def test_a_numeric_failure_shrinks_to_what_matters(tmp_path):
@@ -64,8 +64,8 @@ def test_a_fault_that_needs_an_earlier_case_keeps_it(tmp_path):
             built.append(1)
             return reference.NamedOptimizer(*args, **kwargs) if len(built) == 1 else None
     """
-    with contextlib.closing(World(shared_launcher())) as world:
-        examiner = Examiner(world, Settings(str(write(tmp_path / "mine.py", source))))
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        examiner = Examiner(worlds, Settings(str(write(tmp_path / "mine.py", source))))
         outcome = examiner.examine(catalogue.CLAUSES["named.construct"])
     assert len(outcome.witness) == 2
     assert "did not recur" not in outcome.failure.message

@@ -2,5 +2,6 @@
 
 from .local import LocalLauncher
 from .world import World, run_on_ranks
+from .worlds import Worlds
 
-__all__ = ["LocalLauncher", "World", "run_on_ranks"]
+__all__ = ["LocalLauncher", "World", "Worlds", "run_on_ranks"]

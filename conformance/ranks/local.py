@@ -18,8 +18,8 @@ from .launcher import Remains, Rendezvous
 
 # Our own root comes first only while our packages are found, so that it cannot hide one of the user's.
 _BOOT = (
-    "import sys; sys.path.insert(0, sys.argv[3]); import conformance.ranks.nursery as nursery, reference; "
-    "del sys.path[0]; nursery.main()"
+    "import gc, sys; gc.disable(); sys.path.insert(0, sys.argv[3]); "
+    "import conformance.ranks.nursery as nursery, reference; del sys.path[0]; nursery.main()"
 )
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

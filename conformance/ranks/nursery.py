@@ -28,6 +28,11 @@ def serve(folder: Path, listener: socket.socket) -> None:
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # collections in the workers would otherwise copy every page
+    gc.enable()  # it was off for the imports, of which it takes a quarter
+    if sys.platform == "linux":
+        # With more ranks than cores, one of gloo's threads would preempt the holder of a lock and then spin on it.
+        with contextlib.suppress(OSError):  # some sandboxes have only one policy
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     wakeup, alarm = socket.socketpair()
     alarm.setblocking(False)
     signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)

@@ -30,6 +30,11 @@ def _replicate_siblings(contest: Contest) -> None:
         runner.called = runner.model
 
 
+def _as_captured(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+    """Dynamo's capture is what interferes with hooks. To name its eager backend would import all of the others."""
+    return graph.forward
+
+
 @clause(
     "replicate.compose",
     "core",
@@ -46,14 +51,13 @@ def compose(subject: Subject, case: Training) -> None:
     if case.variant == "siblings":
         _replicate_siblings(contest)
         return contest.run().compare()
-    # Dynamo's capture is what interferes with hooks. The eager backend leaves the arithmetic, and needs no compiler.
     if case.variant.startswith("compile"):
         _torch_private.forget_compilations()
     if case.variant == "compile-inside":
-        contest.theirs.model.compile(backend="eager")
+        contest.theirs.model.compile(backend=_as_captured)
     contest.wrap()
     if case.variant == "compile-outside":
-        contest.theirs.forward = torch.compile(contest.theirs.called, backend="eager")
+        contest.theirs.forward = torch.compile(contest.theirs.called, backend=_as_captured)
     contest.run().compare()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,15 +52,15 @@ class Record:
 
 
 class Runner:
-    """A model, and the object through which it is called."""
+    """A model, and the object through which it is called. No callback refers back to it, so its records go at once."""
 
     def __init__(self, subject: Subject, case: Training, model: Model) -> None:
         self.subject, self.case, self.model = subject, case, model
         self.called: Any = None
-        self.forward: Callable[[Tensor, Moment], Tensor] = lambda x, at: self.called(x, at)
+        self.forward: Callable[[Tensor, Moment], Tensor] | None = None  # in place of a plain call
         self.records: list[Record] = []
         self.syncing = True
-        self.after_backward: Callable[[], object] = lambda: shrink_weights(self.model)
+        self.after_backward: Callable[[], object] = partial(shrink_weights, model)
         self.before_pass: Callable[[int], object] = lambda step: None
 
     def run(self) -> None:
@@ -74,11 +75,12 @@ class Runner:
             (self.called if isinstance(self.called, nn.Module) else self.model).train(not self.model.training)
         at = Moment(self.subject.rank, step, one.sync)
         autocast = torch.autocast(self.subject.device.type, torch.bfloat16, enabled=self.case.autocast)
+        forward = self.called if self.forward is None else self.forward
         with self.sync(one.sync), _MODES[one.mode](), autocast:
-            outputs = [self.forward(models.batch(self.subject, self.case, at, n), at) for n in range(one.forwards)]
+            outputs = [forward(models.batch(self.subject, self.case, at, n), at) for n in range(one.forwards)]
             if one.interrupted:
                 with torch.no_grad():
-                    self.forward(models.batch(self.subject, self.case, at), at)
+                    forward(models.batch(self.subject, self.case, at), at)
         if one.mode in ("train", "eval"):
             with self.sync(one.sync ^ one.toggled):
                 sum(models.loss(output, self.case) for output in outputs).backward()  # type: ignore[union-attr]
@@ -127,13 +129,9 @@ class DdpRunner(Runner):
         for name, param in self.model.named_parameters():
             self.mass[name] = expect.widen(torch.zeros(param.shape, dtype=param.dtype, device=self.subject.device))
             if param.requires_grad:
-                param.register_hook(lambda gradient, name=name: self._weigh(name, gradient))
+                param.register_hook(partial(_weigh, self.mass[name], 1 / self.subject.world_size))
         super().run()
         self._share_masses()
-
-    def _weigh(self, name: str, gradient: Tensor | None) -> None:
-        if gradient is not None and type(gradient) is Tensor:
-            self.mass[name] += expect.widen(gradient).abs_().nan_to_num_(nan=0.0, posinf=0.0) / self.subject.world_size
 
     def _share_masses(self) -> None:
         masses = [mass for record in self.records for mass in record.mass.values()]
@@ -156,6 +154,11 @@ class DdpRunner(Runner):
 
     def sync(self, wanted: bool) -> Any:
         return contextlib.nullcontext() if wanted else self.called.no_sync()
+
+
+def _weigh(mass: Tensor, share: float, gradient: Tensor | None) -> None:
+    if gradient is not None and type(gradient) is Tensor:
+        mass.add_(expect.widen(gradient).abs_().nan_to_num_(nan=0.0, posinf=0.0), alpha=share)
 
 
 class Contest:

@@ -4,7 +4,7 @@ import contextlib
 from functools import cache
 
 from conformance.examiner import Examiner
-from conformance.ranks import World
+from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
 from conformance.settings import Settings
 from properties.generation import generated_cases
@@ -21,8 +21,8 @@ def _lazily(clause_id):
 
 def first_failure(impl, clauses, timeout=None, generated=True):
     """The outcome of the first of `clauses` that fails, or None."""
-    with contextlib.closing(World(shared_launcher())) as world:
-        examiner = Examiner(world, Settings(impl, timeout=timeout))
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        examiner = Examiner(worlds, Settings(impl, timeout=timeout))
         for clause in clauses:
             outcome = examiner.examine(clause, _lazily(clause.id) if generated else (), explain=False)
             if outcome.failure:
