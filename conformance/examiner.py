@@ -11,12 +11,12 @@ from . import execution
 from .case import Case, simpler, to_data
 from .clause import Clause
 from .errors import CannotRun, Failure, Inapplicable, RankFailed
+from .patience import IDLE_SECONDS, Patience
 from .ranks import Worlds
 from .settings import USUAL_TIMEOUT, Settings
 
 _BATCH = 256  # generated cases are sorted by world size in batches, since a new process group takes time
 _SHRINK_SECONDS = {"quick": 1.0, "certify": 3.0, "deep": 30.0}
-_IDLE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Outcome:
 class Examiner:
     def __init__(self, worlds: Worlds, settings: Settings) -> None:
         self.worlds, self.settings = worlds, settings
-        self._has_hung = False
+        self._patience = Patience(settings)
 
     def examine(self, clause: Clause, generated: Iterable[Case] = (), explain: bool = True) -> Outcome:
         """The pinned cases, then the generated ones, up to the first failure."""
@@ -63,19 +63,18 @@ class Examiner:
 
     def attempt(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | None:
         """Raises `Inapplicable` if the trusted side rejects the case."""
-        settings = self.settings
-        # After one hang was waited out in full, ranks that all lie idle are not waited for again.
-        impatient = timeout is not None or (self._has_hung and settings.timeout is None)
+        settings, patience = self.settings, self._patience
+        deadline = time.monotonic() + patience.seconds
         try:
             self.worlds.of(trial.world_size).run(
                 partial(execution.check, settings.impl, settings.folder, clause.id, trial.case),
                 trial.world_size,
-                timeout or settings.timeout or USUAL_TIMEOUT,
+                timeout or patience.seconds,
                 prepare=partial(execution.prepare, settings.impl, settings.folder),
-                idle_timeout=_IDLE_SECONDS if impatient else None,
+                idle_timeout=IDLE_SECONDS if timeout else patience.idle_seconds,
             )
         except RankFailed as error:
-            self._has_hung |= error.failure.kind == "hang" and timeout is None
+            patience.waited_out += error.failure.kind == "hang" and timeout is None and time.monotonic() >= deadline
             return error.failure
         return None
 

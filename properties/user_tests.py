@@ -41,8 +41,9 @@ def clause_tests(
         raise UsageError(f"level must be core or strict, and profile one of {PROFILES}, not {level!r} and {profile!r}")
     parts, only = ((value,) if isinstance(value, str) else tuple(value) for value in (parts, only))
     settings = Settings(implementation.absolute(str(impl)), str(Path.cwd()), parts, level, only, profile, seed, timeout)
-    settings = dataclasses.replace(settings, placement=Placement(device))
-    known = read_known_failures(Path(known_failures), torch.__version__) if known_failures else {}
+    listed = Path(known_failures) if known_failures else None
+    settings = dataclasses.replace(settings, placement=Placement(device), known_failures=listed)
+    known = read_known_failures(listed, torch.__version__) if listed else {}
     _, clauses = choose(shared_launcher(), settings)
 
     @cache

@@ -84,3 +84,19 @@ def test_a_missing_feature_fails_its_own_clause_and_no_other(tmp_path):
     borrowers = catalogue.select(only=["replicate.gradients", "replicate.comm-hook"])
     assert first_failure(impl, borrowers, generated=False) is None
     assert first_failure(impl, catalogue.select(only=["replicate.options"]), generated=False)
+
+
+def test_sparse_gradients_get_a_gloo_group_under_another_backend(tmp_path):
+    source = """
+        import torch.distributed as dist
+        import reference
+
+        real = dist.get_backend
+        dist.get_backend = lambda group=None: "nccl" if group is None else real(group)
+
+        def replicate(module, process_group):
+            assert dist.get_backend(process_group) == "gloo"
+            return reference.replicate(module, process_group=process_group)
+    """
+    impl = str(write(tmp_path / "mine.py", source))
+    assert first_failure(impl, catalogue.select(only=["replicate.sparse"]), generated=False) is None

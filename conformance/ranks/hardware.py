@@ -97,9 +97,9 @@ def join(placement: Placement, meeting: Rendezvous | None, rank: int, size: int)
 
 
 @cache
-def subgroup(ranks: tuple[int, ...]) -> Any:
+def subgroup(ranks: tuple[int, ...], backend: str | None = None) -> Any:
     """Collective. Cached, because a group holds threads and sockets until the world ends."""
-    return dist.new_group(list(ranks), timeout=_NEVER)
+    return dist.new_group(list(ranks), timeout=_NEVER, backend=backend)
 
 
 @cache

@@ -12,6 +12,7 @@ import reference
 from .. import expect
 from ..clause import clause
 from ..named.side import through_a_file
+from ..ranks import hardware
 from ..subject import Subject, trusted
 from . import features, oracle
 from .cases import Block, Pass, Training
@@ -155,7 +156,11 @@ def accumulate(subject: Subject, case: Training) -> None:
 )
 def sparse(subject: Subject, case: Training) -> None:
     """Sparse embedding gradients are DDP's."""
-    Contest(subject, case).wrap().run().compare()
+    contest = Contest(subject, case)
+    if dist.get_backend() != "gloo":  # NCCL cannot reduce a sparse tensor, so plain DDP needs such a group too
+        with trusted():
+            contest.group_options = {"process_group": hardware.subgroup(tuple(contest.peers), "gloo")}
+    contest.wrap().run().compare()
 
 
 def _reduced(tensor: Tensor, operation: Any) -> torch.futures.Future[Tensor]:
