@@ -84,7 +84,8 @@ class Run:
         world = World(self.launcher, settings.placement)
         machines = world.survey(range(ranks)) if self.job_size else world.survey() * ranks
         placement, self.hardware = devices.place(settings.placement, machines)
-        placement = devices.connectable(self.launcher, placement, min(ranks, 2), not settings.placement.backend)
+        probed = ranks if placement.shared else min(ranks, 2)  # the first two may have a card each
+        placement = devices.connectable(self.launcher, placement, probed, not settings.placement.backend)
         self.settings = dataclasses.replace(settings, placement=placement)
 
     def _examine(self) -> None:

@@ -1,9 +1,11 @@
 """Trajectories for the functional optimizers."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from conformance.functional.cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
+from conformance.functional.stepping import BUSY
 
 from .space import Choose, Space
 
@@ -45,7 +47,7 @@ _OPTIONS: dict[str, dict[str, Sequence[Any]]] = {
 }
 _FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
 _REAL = ("float32", "float64", "bfloat16", "float16")
-_DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan")
+_DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan", "late")
 _ABSENCES = ([1], [2], [1, 2, 3], [2, 4], list(range(1, 41)), [3, 4, 5])
 
 
@@ -76,11 +78,15 @@ def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
             trait = pick("trait", "", 4)
             if trait == "transposed" and kernel == "fused":  # fused kernels ignore strides
                 trait = ""
-            shape = (3, 2) if trait == "transposed" else shape
+            view = pick("view", "", 4)
+            view = "" if kernel == "fused" else view
+            shape = (3, 2) if "transposed" in (trait, view) else shape
             gradients = "random" if gradients == "nan" and (algorithm == "Rprop" or kernel == "fused") else gradients
             if algorithm == "SGD" and kernel == "fused" and "16" in dtype:  # torch.optim itself is wrong there
                 dtype = "float32"
-            weights.append(Weight(shape, dtype, gradients, pick("absent", []), **{trait: True} if trait else {}))
+            weights.append(
+                Weight(shape, dtype, gradients, pick("absent", []), view=view, **{trait: True} if trait else {})
+            )
         if "absent" in choose.axes and choose.chance():
             weights.insert(choose.number(0, len(weights)), Weight())
         options |= {kernel: True} if kernel else {}
@@ -89,6 +95,18 @@ def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
         return Trajectory(choose.number(0, 99), algorithm, choose("lr"), options, weights, *rest)
 
     return build
+
+
+def _busy(algorithm: str, decay: bool) -> Callable[[Choose], Trajectory]:
+    """Every term at once, so that each kind of gradient meets each. Decay would hide a gradient of zero."""
+    options = {name: value for name, value in BUSY[algorithm].items() if decay or name != "weight_decay"}
+    return lambda choose: dataclasses.replace(_trajectory(algorithm)(choose), options=options)
+
+
+def _unequal_betas(choose: Choose) -> Trajectory:
+    """Long enough for one bias correction to reach 1 while the other is far from it."""
+    options = {"betas": choose("betas")}
+    return Trajectory(0, choose("algorithm"), 0.01, options, [Weight((2,), "float64", "steady")], steps=70)
 
 
 def _long(choose: Choose) -> Trajectory:
@@ -112,6 +130,10 @@ def spaces() -> dict[str, list[Space]]:
 
         return [Space(_trajectory(algorithm), axes(algorithm), each) for algorithm in algorithms]
 
+    def busily(algorithms: Sequence[str], **axes: Sequence[Any]) -> list[Space]:
+        builds = [_busy(algorithm, decay) for algorithm in algorithms for decay in _FLAG]
+        return [Space(build, {"lr": (0.1,), **axes}, 1) for build in builds]
+
     tensors: dict[str, Any] = {
         "shape": ((4,), (), (0,), (2, 3), (1,), (3, 1, 13)),
         "dtype": _REAL,
@@ -120,6 +142,7 @@ def spaces() -> dict[str, list[Space]]:
         "count": (2, 1, 5),
         "steps": (6, 1, 40),
         "trait": ("", "from_zero", "transposed", "plain_tensor"),
+        "view": ("", "strided", "transposed"),
         "flat": _FLAG,
     }
     kernels: dict[str, Any] = {"kernel": ("", "foreach")}
@@ -131,13 +154,33 @@ def spaces() -> dict[str, list[Space]]:
         "dtype": _REAL[:2],
     }
     return {
-        "functional.step": [*over(ALGORITHMS, 3, **tensors, **kernels), Space(_long, {"algorithm": ALGORITHMS}, 1)],
-        "functional.step-param": over(WITH_STEP_PARAM, 2, **tensors, **kernels, variant=by_param),
+        "functional.step": [
+            *over(ALGORITHMS, 3, **tensors, **kernels),
+            *busily(ALGORITHMS, gradients=_DENSE, dtype=_REAL),
+            Space(_long, {"algorithm": ALGORITHMS}, 1),
+            *(
+                Space(_unequal_betas, {"algorithm": [name], "betas": ((0.5, 0.999), (0.999, 0.5))}, 1)
+                for name in _OPTIONS
+                if "betas" in _OPTIONS[name]
+            ),
+        ],
+        "functional.step-param": [
+            *over(WITH_STEP_PARAM, 2, **tensors, **kernels, variant=by_param),
+            *busily(WITH_STEP_PARAM, gradients=_DENSE),
+        ],
         "functional.step-param.all": over(rest, 2, dtype=_REAL, count=(2, 5), variant=by_param),
         "functional.none-gradient": over(ALGORITHMS, 2, absent=_ABSENCES, count=(2, 1, 4), variant=("", "with-none")),
-        "functional.complex": over(
-            ALGORITHMS, 2, dtype=("complex64", "complex128", "float32"), shape=((4,), (), (2, 2)), variant=by_param[:2]
-        ),
+        "functional.complex": [
+            *over(
+                ALGORITHMS,
+                2,
+                dtype=("complex64", "complex128", "float32"),
+                shape=((4,), (), (2, 2)),
+                view=("", "strided"),
+                variant=by_param[:2],
+            ),
+            *busily(ALGORITHMS, dtype=("complex64",), view=("conjugate",), variant=by_param[:2]),
+        ],
         "functional.defaults": over(ALGORITHMS, 2, lr=(None,), dtype=("float64",), scale=(1.0, 1e-6)),
         "functional.positional": over(ALGORITHMS, 2, lr=(0.1,)),
         "functional.isolation": [

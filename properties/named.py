@@ -16,6 +16,7 @@ _CORE = [name for name in _STATEFUL if not WRAPPED[name].foreign_state]
 _DENSE = [name for name in _CORE if not WRAPPED[name].sparse]
 _FEW = ["Adam", "Momentum", "Adagrad", "Factored", "PlainNumbers"]
 _WITH_TENSORS = _FEW[:-1]
+_LOOKS = ("", "looked-at")
 _SCHEDULERS = ("step", "lambda", "cosine", "one-cycle", "swa")
 
 
@@ -98,9 +99,13 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         "named.load.resume": [
             programs("? step ? resume ! resume", _CORE, 5, "*", note=draw.NOTES),
             programs("skip resume", _CORE, 2),
+            programs("step resume", _FEW[:1], 2, "options", amend=draw.with_shared_options, grouping=("two", "three")),
+            programs("step set resume add", _FEW[:2], 2, amend=draw.with_a_late_addition, form=forms[:1]),
         ],
         "named.load.in-place": [programs("step ?", _CORE, 2, "*", note=draw.NOTES)],
-        "named.load.uninitialised": [programs("step", [name for name in _CORE if name != "Adagrad"], 2)],
+        "named.load.uninitialised": [
+            programs("step", [name for name in _CORE if name != "Adagrad"], 2, variant=_LOOKS)
+        ],
         "named.load.mismatch": [
             programs("step ?", _CORE, 4, "grouping options", variant=refusals.MISMATCHES, note=draw.NOTES[:3])
         ],
@@ -173,16 +178,21 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         ],
         "named.load.stateless": [programs("? resume ! resume", ["SGD"], 2, "grouping options", note=draw.NOTES[:5])],
         "named.load.missing-state": [
-            programs("step", [name for name in _CORE if name != "Adagrad"], 2, "dtype", count=(3, 2, 6))
+            programs("step", [name for name in _CORE if name != "Adagrad"], 2, "dtype", count=(3, 2, 6), variant=_LOOKS)
         ],
         "named.init-state": [
             programs(
-                "", _DENSE, 2, "dtype grouping trait shapes kernel options", variant=("", "some-have-state", "no-grad")
+                "",
+                _DENSE,
+                2,
+                "dtype grouping trait shapes kernel options",
+                variant=(*_LOOKS, "some-have-state", "no-grad"),
             )
         ],
         "named.init-state.pure": [
             programs("", draw.REGISTRY, 3, "dtype grouping trait options kernel", amend=draw.pure_variant),
             programs("skip", [*_DENSE, "SGD"], 2, amend=draw.pure_variant),
+            programs("skip look", _FEW, 2, amend=draw.pure_variant),
         ],
         "named.protocol": [
             programs(
@@ -200,6 +210,10 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 variant=[use for use in protocol.USES if use != "defaults"],
                 dtype=draw.DTYPES[:2],
                 trait=("", "transposed"),
+            ),
+            *(
+                programs("step", _FEW[:1], 2, "kernel", variant=[use], dtype=draw.DTYPES[:2], trait=[""])
+                for use in ("GradScaler", "deepcopy")
             ),
         ],
         "named.shards.load": layouts(2),

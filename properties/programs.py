@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from conformance.named import loading
-from conformance.named.cases import STEP, Op, Param, Program, Shard, Sharded, Shards
+from conformance.named.cases import LOOK, STEP, Op, Param, Program, Shard, Sharded, Shards
 from conformance.named.optimizers import WRAPPED, Wrapped
 
 from .space import Choose
@@ -133,6 +133,7 @@ def _event(choose: Choose, setup: dict[str, Any], event: str) -> Op:
     if event == "schedule":
         return Op("schedule", how=[choose("scheduler")])
     simple = {"step": STEP, "skip": Op(on=[index]), "zeros": Op(how=["zeros"]), "freeze": Op("freeze", [index])}
+    simple["look"] = LOOK
     return simple.get(event, Op(times=12))
 
 
@@ -192,6 +193,20 @@ def with_spares(choose: Choose, case: Program) -> Program:
     return dataclasses.replace(case, params=params, groups=case.groups[:1] or [{}], ops=ops)
 
 
+def with_shared_options(choose: Choose, case: Program) -> Program:
+    """The groups start from the same default objects, and each is then given a rate of its own."""
+    key = "tensor_lr" if "tensor_lr" in case.options else "lr"
+    rates = [Op("set", [index], {key: 0.04 * (index + 1)}) for index in range(len(case.groups))]
+    return dataclasses.replace(case, groups=[{} for _ in case.groups], ops=rates + case.ops)
+
+
+def with_a_late_addition(choose: Choose, case: Program) -> Program:
+    """A group is added after a load into the same optimizer, whose defaults are therefore the run's own."""
+    case = with_spares(choose, case)
+    ops = [dataclasses.replace(op, how=sorted({*op.how, "rewind"})) if op.do == "resume" else op for op in case.ops]
+    return dataclasses.replace(case, ops=ops)
+
+
 def with_confusable_groups(choose: Choose, case: Program) -> Program:
     """[a, b] beside [a/b], or [a, b/c] beside [a/b, c], and maybe several empty groups."""
     places = choose("confusion")
@@ -201,6 +216,9 @@ def with_confusable_groups(choose: Choose, case: Program) -> Program:
 
 
 def pure_variant(choose: Choose, case: Program) -> Program:
+    if case.optimizer == "CenteredRMSprop" and any(param.dtype == "float16" for param in case.params):
+        # The default is 0 in float16, and this one keeps a quotient by it in its state.
+        case = dataclasses.replace(case, options={"eps": 1e-3, **case.options})
     return dataclasses.replace(case, variant="trains-the-same" if case.optimizer in REGISTRY else "")
 
 

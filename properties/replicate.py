@@ -102,6 +102,10 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         named = {name.replace("block_", "block "): values for name, values in axes.items()}
         return Space(_training(amend), {"kind": _PLAIN[:3], **named}, each, {"kind"} - axes.keys())
 
+    def in_subgroups(amend: Any = None, **axes: Sequence[Any]) -> Space:
+        """A lone rank, beside a group whose first rank is not the world's."""
+        return space(1, amend, groups=("all-but-first",), **axes)
+
     frozen, tied, depth = ("", "first", "all"), ("", "weight", "module"), (0, 1, 3)
     buffer_options: list[dict[str, Any]] = [
         {},
@@ -131,6 +135,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 passes=(*_SYNCED, _LONG, [Pass(interrupted=True, times=3)]),
             ),
             *(space(kind=[kind], dtype=_DTYPES) for kind in _EXTREME[:2]),
+            space(1, kind=("huge",), passes=([_ON],)),
             space(kind=_PLAIN[:2], autocast=(True,), scale=(1.0, 65536.0)),
         ],
         "replicate.training": [
@@ -151,6 +156,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 dtype=_DTYPES[:3],
             ),
             space(used=("never", "always"), options=(_STATIC, _STATIC | _VIEW), passes=(_SYNCED[0], _SYNCED[2])),
+            in_subgroups(options=(_BUCKETS[1], _VIEW, _STATIC)),
         ],
         "replicate.unused": [
             space(
@@ -160,11 +166,13 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 options_view=(_UNUSED, _UNUSED | _VIEW),
                 passes=_SYNCED,
                 kind=(*_PLAIN[:2], "zero"),
-            )
+            ),
+            in_subgroups(used=("rank-0", "other-ranks", "in-turn"), options=(_UNUSED,)),
         ],
         "replicate.accumulate": [
             space(passes=_ACCUMULATING, options=(*_BUCKETS[:2], _VIEW), dtype=_DTYPES[:3]),
             space(used=list(USAGE)[:0:-1], passes=_ACCUMULATING, options=(_UNUSED, _UNUSED | _VIEW)),
+            in_subgroups(passes=_ACCUMULATING[:2]),
         ],
         "replicate.comm-hook": [
             space(
@@ -172,7 +180,9 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 options=(*_BUCKETS, _VIEW, _UNUSED),
                 passes=_SYNCED,
                 block_dtype=(None, "float64"),
-            )
+            ),
+            space(1, used=list(USAGE)[1:7], variant=gradients.HOOKS, options=(_UNUSED | _BUCKETS[1],)),
+            in_subgroups(variant=gradients.HOOKS),
         ],
         "replicate.comm-hook.late": [space(variant=gradients.HOOKS, passes=(_SYNCED[0], _SYNCED[5]))],
         "replicate.sparse": [
@@ -183,7 +193,8 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 dtype=_DTYPES[:2],
                 passes=_SYNCED[:4],
                 options=_BUCKETS[:2],
-            )
+            ),
+            in_subgroups(_among_plain_blocks, kind=("sparse-embedding",)),
         ],
         "replicate.broadcast": [
             space(
@@ -198,6 +209,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
             ),
             space(variant=list(synchronisation.LATE_CHANGES)[1:], frozen=frozen, passes=([Pass(times=2)],)),
             space(options=({"init_sync": False},), kind=_PLAIN[:1]),
+            space(1, kind=("huge",), frozen=("all",), passes=([_ON],)),
         ],
         "replicate.groups": [space(groups=list(GROUPINGS)[1:], options=(*_BUCKETS[:2], _UNUSED), frozen=frozen[:2])],
         "replicate.ignored": [
@@ -207,7 +219,8 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 tied=tied,
                 variant=list(synchronisation.CONTAINERS),
                 options=({}, _UNUSED),
-            )
+            ),
+            in_subgroups(_among_plain_blocks, ignored=(True,)),
         ],
         "replicate.ignore-list": [space(amend=_only_ignored_buffers, **ignoring, variant=("", "late"))],
         "replicate.buffers": [
@@ -236,6 +249,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 passes=([Pass(times=3)], [Pass(forwards=2, times=3)], [Pass(forwards=3), _ON_TOP]),
             ),
             space(variant=("siblings",), frozen=frozen, options=_BUCKETS[:2]),
+            in_subgroups(variant=("siblings",)),
         ],
         "replicate.fully-shard": [space(amend=_among_plain_blocks, kind=_PLAIN[:2], sharded=(True,), depth=depth)],
         "replicate.in-place": [space(amend=_with_a_tie, kind=(*_PLAIN[:2], *_BUFFERED), tied=tied, frozen=frozen)],

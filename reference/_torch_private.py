@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _HOOK_KINDS = ("step", "state_dict", "load_state_dict")
 

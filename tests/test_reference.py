@@ -104,3 +104,12 @@ def test_the_examples_in_the_manual_run():
     assert len(blocks) >= 2
     for block in blocks:
         exec(block.partition("```")[0], {})
+
+
+def test_tensors_within_a_list_of_state_go_to_the_parameters_device():
+    weight = torch.nn.Parameter(torch.ones(2, device="meta"))
+    optimizer = reference.NamedOptimizer({"w": weight}, torch.optim.SGD)
+    optimizer.state[weight] = {"history": []}
+    optimizer.load_state_dict({"state": {"w": {"history": [torch.ones(2), 3]}}, "param_groups": []})
+    tensor, number = optimizer.state[weight]["history"]
+    assert (tensor.device.type, number) == ("meta", 3)

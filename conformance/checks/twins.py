@@ -16,6 +16,7 @@ import reference
 
 from .. import expect
 from ..errors import CannotRun, Mismatch, UsageError
+from ..gathering import whole
 from ..ranks import hardware
 from . import tolerance
 from .seeds import seed_everything
@@ -166,6 +167,4 @@ class Twins:
 
 
 def _whole(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
-        return None
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to_dense()
+    return None if tensor is None else whole(tensor).detach().to_dense()

@@ -21,6 +21,7 @@ class Weight:
     transposed: bool = False
     from_zero: bool = False  # so that the weight's own round-off hides nothing of the first updates
     plain_tensor: bool = False  # no nn.Parameter, and requires no grad
+    view: str = ""  # the gradient is passed as one: strided, transposed, or conjugate (if it is complex)
 
 
 @dataclass(frozen=True)

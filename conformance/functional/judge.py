@@ -48,7 +48,7 @@ class Judge:
             expected = self._course(self._options, [start.clone() for start in self.start], self.gradients)
         course = []
         for number, gradients in enumerate(self.gradients, 1):
-            step(number, expect.snapshot(gradients))
+            step(number, [_as_passed(*pair) for pair in zip(gradients, self.case.weights, strict=True)])
             course.append([param.detach().clone() for param in params])
         expect.same("the dtypes", [param.dtype for param in params], [start.dtype for start in self.start])
         actual = _stacked(course)
@@ -58,10 +58,12 @@ class Judge:
         ):
             return  # no need to find out how much more would be allowed
         with trusted():
-            noisy = self._noisy_courses()
+            defaults = self._algorithm([torch.zeros(1)], **self._options).defaults
+            noisy = self._noisy_courses(defaults)
         closeness = expect.Closeness()
         for index, exact in enumerate(expected):
-            tolerance = _tolerance(exact, noisy[index], floors[index])
+            floor = floors[index].masked_fill(_may_overflow(exact, self.start[index], defaults["lr"]), math.inf)
+            tolerance = _tolerance(exact, noisy[index], floor)
             closeness.add_course(f"parameter {index}", actual[index], exact, tolerance)
         closeness.conclude()
 
@@ -85,7 +87,7 @@ class Judge:
             rows = [_sparse(row, number, kind == "repeated") for number, row in enumerate(rows)]
         return [None if number in weight.absent else row for number, row in enumerate(rows, 1)]
 
-    def _noisy_courses(self) -> list[Tensor]:
+    def _noisy_courses(self, defaults: dict[str, Any]) -> list[Tensor]:
         """Copies of the course in float64, whose gradients, weights and state suffer one rounding at every step.
 
         How far the copies drift shows what round-off does to each element, including where the rule amplifies it.
@@ -97,7 +99,6 @@ class Judge:
             _round_at_random(tensor, precisions[index], generator)
 
         gradients = ([None if g is None else _copies(g.to_dense()) for g in row] for row in self.gradients)
-        defaults = self._algorithm([torch.zeros(1)], **self._options).defaults
         nudged = _nudged(defaults, min(torch.finfo().eps, max(precision.eps for precision in precisions)))
         return self._course(self._options | nudged, [_copies(start) for start in self.start], gradients, disturb)
 
@@ -155,6 +156,12 @@ def _floor(exact: Tensor, start: Tensor) -> Tensor:
     return _FLOOR_ULPS * precision.eps * size
 
 
+def _may_overflow(exact: Tensor, start: Tensor, lr: float) -> Tensor:
+    """Where the update fits the dtype only once it is scaled by `lr`, which a correct rule may do last."""
+    update = exact.diff(dim=0, prepend=expect.widen(start)[None])
+    return update.abs() > lr * torch.finfo(start.dtype).max / 2
+
+
 def _tolerance(exact: Tensor, noisy: Tensor, floor: Tensor) -> Tensor:
     drift = (noisy - exact[:, None]).abs().nan_to_num(nan=math.inf, posinf=math.inf).amax(dim=1)
     tolerance = (_MULTIPLE * drift + floor).nan_to_num(nan=math.inf, posinf=math.inf)
@@ -164,6 +171,17 @@ def _tolerance(exact: Tensor, noisy: Tensor, floor: Tensor) -> Tensor:
 
 def _laid_out(values: Tensor, weight: Weight) -> Tensor:
     return values.mT.contiguous().mT.clone() if weight.transposed and values.dim() > 1 else values.clone()
+
+
+def _as_passed(gradient: Tensor | None, weight: Weight) -> Tensor | None:
+    """A copy with the same values. `autograd.grad` returns views, whose memory is not laid out as the weight's."""
+    if gradient is None or gradient.is_sparse or not weight.view:
+        return expect.snapshot(gradient)
+    if weight.view == "strided":
+        return torch.stack([-gradient, gradient], dim=-1)[..., 1]
+    if weight.view == "transposed" and gradient.dim() > 1:
+        return gradient.contiguous().clone() if weight.transposed else gradient.mT.contiguous().mT.clone()
+    return gradient.conj().clone().conj() if weight.view == "conjugate" else gradient.clone()
 
 
 def _sparse(dense: Tensor, step: int, repeated: bool) -> Tensor:

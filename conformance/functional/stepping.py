@@ -1,7 +1,9 @@
 """The update rules: a functional optimizer follows its `torch.optim` class."""
 
+import contextlib
 import inspect
 import random
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch_private, expect
 from ..clause import clause
+from ..feature import REFUSALS
 from ..subject import Subject, trusted
 from .cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
 from .judge import Gradients, Judge
@@ -133,11 +136,20 @@ def positional(subject: Subject, case: Trajectory) -> None:
     judge.follow(params, lambda _, gradients: optimizer.step(gradients))
 
 
-@clause("functional.complex", "strict", *busy(weights=[Weight(dtype="complex64"), Weight()]))
+@clause(
+    "functional.complex",
+    "strict",
+    *busy(weights=[Weight(dtype="complex64"), Weight()]),
+    Trajectory(weights=[Weight(dtype="complex64", view="conjugate")]),
+)
 def complex_parameters(subject: Subject, case: Trajectory) -> None:
     """Complex parameters follow `torch.optim`."""
     by_param = case.variant == "listed" and hasattr(functional_class(subject, case), "step_param")
-    (follow_step_param if by_param else follow_step)(subject, case)
+    follow = partial(follow_step_param if by_param else follow_step, subject, case)
+    if all(weight.view != "conjugate" for weight in case.weights):
+        return follow()
+    with contextlib.suppress(RuntimeError, *REFUSALS):  # most of torch.optim raises at a conjugate view too
+        follow()
 
 
 @clause(

@@ -74,6 +74,7 @@ class Shards(Case):
 
 STEP = Op()
 RESUME = Op("resume")
+LOOK = Op("look")
 TWO_GROUPS: dict[str, Any] = {
     "params": [Param("c", group=1), Param("b"), Param("a", group=1)],
     "groups": [{"lr": 0.1}, {"lr": 0.02}],

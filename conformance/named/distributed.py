@@ -16,10 +16,11 @@ from torch.distributed.tensor import Shard as ShardDim
 
 from .. import expect
 from ..clause import clause
+from ..gathering import whole
 from ..ranks import hardware
 from ..subject import Subject, trusted
 from .cases import RESUME, STEP, TWO_GROUPS, Op, Param, Sharded
-from .side import Side, like, whole
+from .side import Side, like
 from .twins import Twins
 
 FSDP_VARIANTS = ("flat", "nested", "flat-sharded", "original-sharded")

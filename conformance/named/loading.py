@@ -1,6 +1,5 @@
 """Saving a checkpoint, and loading a sound one."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,12 +9,13 @@ from .. import _torch_private, expect
 from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject, trusted
-from .cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
+from .cases import LOOK, RESUME, STEP, TWO_GROUPS, Op, Param, Program
 from .features import LOADS_FROZEN, LOADS_IN_PLACE, MOVES_EMPTY_GROUP
 from .twins import Twins
 
 RESUMPTIONS = ("rewind", "reorder", "shuffle", "freeze", "clear", "twice", "cpu", "defaults")
 OMISSIONS = ("one-state", "all-state", "one-group", "group-and-state", "all-groups")
+_BARE_GROUPS: dict[str, Any] = {**TWO_GROUPS, "groups": [{}, {}]}  # they share the very objects of the defaults
 
 
 @clause("named.save.format", "core", Program(ops=[STEP, Op(on=[1])], **TWO_GROUPS), Program(ops=[Op(on=[0])]))
@@ -48,21 +48,22 @@ def save_format(subject: Subject, case: Program) -> None:
         for o in ({"weight_decay": 0.01}, {"tensor_lr": 0.2})
     ),
     Program(optimizer="PlainNumbers", groups=[{"lr": 0.0, "note": None}], ops=[Op(times=6), RESUME]),
+    Program(optimizer="PerAxis", ops=[STEP, Op("resume", how=["cpu"])]),
+    Program(options={"tensor_lr": 0.2}, ops=[STEP, Op("set", [1], {"tensor_lr": 0.3}), RESUME], **_BARE_GROUPS),
 )
 def resume(subject: Subject, case: Program) -> None:
     """Save, `torch.save`, `torch.load(weights_only=True)`, load into another initialised optimizer, train on: bit for
     bit the uninterrupted run. All state (tensors and plain numbers) and all options come back, whatever their value,
     whatever the order of parameters and groups, and whatever became of the parameters' flags and gradients after
-    initialisation. Applies when the same parameters have state on both sides."""
+    initialisation. State comes back to its device, wherever the checkpoint is. Applies when the same parameters have
+    state on both sides."""
     Twins(subject, case).play().train_on()
 
 
-def _tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors(item, f"{path}[{key!r}]")
+def _tensors(states: dict[str, Any]) -> dict[str, Tensor]:
+    """Without those inside a list or a dict, which may be replaced along with it."""
+    entries = ((f"state[{name!r}][{key!r}]", value) for name, state in states.items() for key, value in state.items())
+    return {path: value for path, value in entries if isinstance(value, Tensor)}
 
 
 def _scribble(value: Any) -> None:
@@ -81,7 +82,7 @@ def _scribble(value: Any) -> None:
     "core",
     LOADS_IN_PLACE.probe,
     Program(options={"tensor_lr": 0.2}, ops=[STEP]),
-    Program(optimizer="Factored", ops=[STEP], **TWO_GROUPS),
+    *(Program(optimizer=optimizer, ops=[STEP], **TWO_GROUPS) for optimizer in ("Factored", "PerAxis")),
 )
 def in_place(subject: Subject, case: Program) -> None:
     """State tensors are written in place, and share no memory with the checkpoint afterwards."""
@@ -90,10 +91,10 @@ def in_place(subject: Subject, case: Program) -> None:
     checkpoint = twins.save()
     twins.rebuild()
     twins.stray()
-    before = dict(_tensors(twins.theirs.state(), "state"))
+    before = _tensors(twins.theirs.state())
     twins.theirs.optimizer.load_state_dict(checkpoint)
-    expected = dict(_tensors(twins.plain.state(), "state"))
-    for path, tensor in _tensors(twins.theirs.state(), "state"):
+    expected = _tensors(twins.plain.state())
+    for path, tensor in _tensors(twins.theirs.state()).items():
         expect.that(tensor.data_ptr() == before[path].data_ptr(), f"{path} was replaced, not written in place")
         expect.same(f"the tensor that was {path} before the load", before[path], expected[path])
     _scribble(checkpoint)
@@ -202,6 +203,7 @@ def group_identity(subject: Subject, case: Program) -> None:
     "named.load.stateless",
     "strict",
     *(Program(optimizer="SGD", ops=[STEP, Op("resume", how=how)], **TWO_GROUPS) for how in ([], ["reorder"])),
+    Program(optimizer="SGD", ops=[STEP, LOOK, RESUME, LOOK, Op("resume", how=["rewind"])]),
 )
 def stateless(subject: Subject, case: Program) -> None:
     """An optimizer without state (plain SGD) loads its own checkpoint."""
@@ -226,6 +228,8 @@ def init_state(subject: Subject, case: Program) -> None:
     twins.rebuild()
     if case.variant == "some-have-state":
         twins.stray(list(twins.plain.state())[:1])
+    if case.variant == "looked-at":
+        twins.look(LOOK)
     with torch.set_grad_enabled(case.variant != "no-grad"):
         twins.theirs.optimizer.init_state()
     found = twins.theirs.optimizer.state_dict()["state"]
@@ -251,8 +255,8 @@ def init_state(subject: Subject, case: Program) -> None:
 )
 def init_state_is_pure(subject: Subject, case: Program) -> None:
     """`init_state()` changes no weight, no existing gradient and no existing state. It may leave zeros where a gradient
-    was `None`. For the eight registry algorithms (SGD undampened, `eps` > 0, options unchanged until the first step)
-    training, from `zero_grad()` on, then goes as without the call."""
+    was `None`. For the eight registry algorithms (SGD undampened, `eps` > 0 in the parameter's dtype, options unchanged
+    until the first step) training, from `zero_grad()` on, then goes as without the call."""
     twins = Twins(subject, case, watch=()).play()
     theirs = twins.theirs
     theirs.set_gradients(twins.names([case.target]), "pending")

@@ -83,6 +83,19 @@ class MasterWeights(_Custom):
         return (state["average"] * state["scale"] + state["mask"] + state["count"] % 7).to(grad.dtype)
 
 
+class PerAxis(_Custom):
+    """Keeps a list of tensors, one for each axis, and updates them in place."""
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        return {"average": torch.zeros_like(param), "axes": [param.new_ones(size) for size in (*param.shape, 1)]}
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        state["average"].lerp_(grad, 0.5)
+        for statistics in state["axes"]:
+            statistics.mul_(0.5).add_(grad.sum().tanh())
+        return state["average"] + state["axes"][-1][0]
+
+
 class Containers(_Custom):
     """Keeps a growing list, a dict, a tuple, a string and None."""
 
@@ -138,6 +151,7 @@ WRAPPED = {
     "SparseAdam": Wrapped(optim.SparseAdam, {"betas": (0.3, 0.4)}, real_only=True, matrices_only=True, sparse=True),
     "PlainNumbers": Wrapped(PlainNumbers),
     "Factored": Wrapped(Factored, real_only=True),
+    "PerAxis": Wrapped(PerAxis, real_only=True),
     "MasterWeights": Wrapped(MasterWeights, own_dtypes=True, foreign_state=True, real_only=True),
     "Containers": Wrapped(Containers, own_dtypes=True, foreign_state=True, real_only=True),
     "LBFGS": Wrapped(optim.LBFGS, base={"max_iter": 3}, real_only=True),  # it only steps: resuming it is not required

@@ -25,10 +25,11 @@ def _zero_grad(side: Side) -> Any:
 
 
 def _step_hooks(side: Side) -> Any:
-    optimizer, seen = side.optimizer, []
+    optimizer = side.optimizer
+    seen: list[Any] = []
 
     def before(given: Any, args: Any, kwargs: Any) -> None:
-        seen.append(("before", given is optimizer, expect.snapshot(side.params)))
+        seen.append(("before", given is optimizer, list(kwargs), expect.snapshot(side.params)))
 
     def supply_closure(given: Any, args: Any, kwargs: Any) -> Any:
         return args, {**kwargs, "closure": lambda: 7.0}
@@ -36,7 +37,7 @@ def _step_hooks(side: Side) -> Any:
     def after(given: Any, args: Any, kwargs: Any) -> None:
         seen.append(("after", given is optimizer, expect.snapshot(side.params)))
 
-    handles = [optimizer.register_step_pre_hook(hook) for hook in (before, supply_closure)]
+    handles = [optimizer.register_step_pre_hook(hook) for hook in (before, supply_closure, before)]
     handles.append(optimizer.register_step_post_hook(after))
     side.set_gradients((), "hooked")
     returned = optimizer.step()
@@ -55,17 +56,25 @@ def _checkpoint_hooks(side: Side) -> Any:
 
         return hook
 
+    # Hooks of one kind form a chain, so each edit builds on the one before.
+    def marked(label: str) -> Callable[[Any], Any]:
+        return lambda checkpoint: {**checkpoint, "mark": [*checkpoint.get("mark", []), label]}
+
     def with_new_lr(checkpoint: Any) -> Any:
-        seen.append(checkpoint["mark"])
+        seen.append(checkpoint.get("mark"))
         return {"state": checkpoint["state"], "param_groups": [{**g, "lr": 0.25} for g in checkpoint["param_groups"]]}
 
     handles = [
         optimizer.register_state_dict_pre_hook(note("before save")),
         optimizer.register_state_dict_pre_hook(note("first of all"), prepend=True),
-        optimizer.register_state_dict_post_hook(note("after save", lambda checkpoint: {**checkpoint, "mark": 1})),
+        optimizer.register_state_dict_post_hook(note("after save", marked("second"))),
+        optimizer.register_state_dict_post_hook(note("first after save", marked("first")), prepend=True),
         optimizer.register_state_dict_post_hook(note("after save, returning nothing")),
         optimizer.register_load_state_dict_pre_hook(note("before load", with_new_lr)),
+        optimizer.register_load_state_dict_pre_hook(note("first before load", marked("third")), prepend=True),
+        optimizer.register_load_state_dict_pre_hook(note("before load, returning nothing")),
         optimizer.register_load_state_dict_post_hook(note("after load")),
+        optimizer.register_load_state_dict_post_hook(note("first after load"), prepend=True),
     ]
     optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     for handle in handles:
@@ -118,6 +127,7 @@ USES: dict[str, Callable[[Side], Any]] = {
     *(Program(variant=use, ops=[Op("schedule", how=["step"]), STEP]) for use in ("deepcopy", "pickle", "step-hooks")),
     Program(variant="zero_grad", params=[Param("b"), Param("a", group=None)], groups=[{}], ops=[STEP]),
     Program(variant="GradScaler", ops=[STEP, Op("resume")]),
+    Program(variant="GradScaler", options={"fused": True}, ops=[STEP]),  # a fused step unscales by itself
 )
 def protocol(subject: Subject, case: Program) -> None:
     """`zero_grad`, `defaults`, the six hook kinds, pickle, deepcopy, OneCycleLR and GradScaler work."""

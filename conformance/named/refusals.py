@@ -12,7 +12,7 @@ from .. import expect
 from ..clause import clause
 from ..errors import Inapplicable
 from ..subject import Subject
-from .cases import STEP, TWO_GROUPS, Op, Param, Program
+from .cases import LOOK, STEP, TWO_GROUPS, Op, Param, Program
 from .features import LOADS_IN_PLACE
 from .side import Checkpoint
 from .twins import Twins
@@ -87,7 +87,13 @@ def _refuses_damage(subject: Subject, case: Program) -> None:
     expect.refusal(what, lambda: twins.theirs.optimizer.load_state_dict(checkpoint), named)
 
 
-@clause("named.load.uninitialised", "core", Program(ops=[STEP]), Program(optimizer="Momentum", ops=[STEP], key=1))
+@clause(
+    "named.load.uninitialised",
+    "core",
+    Program(ops=[STEP]),
+    Program(optimizer="Momentum", ops=[STEP], key=1),
+    Program(variant="looked-at", ops=[STEP]),
+)
 def uninitialised(subject: Subject, case: Program) -> None:
     """Refuses to load state into an optimizer that has none yet (`ValueError`)."""
     twins = Twins(subject, case, watch=()).play()
@@ -98,6 +104,8 @@ def uninitialised(subject: Subject, case: Program) -> None:
     twins.rebuild()
     if case.key % 2:
         twins.stray(names=[])  # a step without gradients creates no state
+    if case.variant == "looked-at":
+        twins.look(LOOK)
     expect.refusal("a load before any state exists", lambda: twins.theirs.optimizer.load_state_dict(checkpoint))
 
 
@@ -210,7 +218,7 @@ def _ahead(subject: Subject, case: Program) -> tuple[Twins, Checkpoint, Checkpoi
     """Twins that lack some state, and a checkpoint that has it: as the implementation saved it, and as it should be."""
     donor = Twins(subject, case, watch=()).play([*case.ops, STEP, Op("set", options={"lr": 0.033})])
     behind = Op(on=list(range(len(case.params))) if case.variant == "uninitialised" else [case.target])
-    twins = Twins(subject, case).play([behind])
+    twins = Twins(subject, case).play([behind, LOOK] if case.variant == "looked-at" else [behind])
     if twins.plain.state().keys() == donor.plain.state().keys():
         raise Inapplicable("no state is missing")
     return twins, donor.save(), donor.expected_checkpoint()

@@ -100,10 +100,6 @@ def like(model: Tensor, values: Tensor) -> Tensor:
     return torch.empty_like(model, requires_grad=False).copy_(values)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def through_a_file(checkpoint: Checkpoint, map_location: str | None = None) -> Checkpoint:
     file = io.BytesIO()
     torch.save(checkpoint, file)

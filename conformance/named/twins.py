@@ -1,5 +1,6 @@
 """Runs a program on the implementation and on `torch.optim` side by side, and compares after each operation."""
 
+import contextlib
 import dataclasses
 import random
 from collections.abc import Callable, Iterable
@@ -91,6 +92,12 @@ class Twins:
         """Freeze `on`, or thaw those that are frozen."""
         for name in self.names(op.on):
             self.both(lambda side: side.params[name].requires_grad_(not side.params[name].requires_grad))  # noqa: B023
+
+    def look(self, op: Op) -> None:
+        """Read each trained parameter's state as a logger would. In `torch.optim` that leaves an empty entry."""
+        for name in (name for names, _ in self.layout for name in names):
+            with contextlib.suppress(KeyError):
+                len(self.theirs.optimizer.state[self.theirs.params[name]])
 
     def add(self, op: Op) -> None:
         """Add those of `on` that are in no group. `how` may give the form of `params`."""

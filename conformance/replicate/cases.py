@@ -49,6 +49,8 @@ class Training(Case):
     def fits(self, world_size: int) -> bool:
         if self.variant.startswith("compile"):  # every rank compiles for seconds, and a third would show nothing new
             return world_size == 2
+        if any(block.kind == "huge" for block in self.blocks):  # each rank holds it a dozen times
+            return world_size == 2
         if self.groups.startswith(("halves", "alternate", "mesh-")) or self.variant.startswith("tensor-parallel"):
             return world_size >= 4 and world_size % 2 == 0
         return world_size >= 3 or self.groups != "all-but-first"

@@ -127,7 +127,8 @@ class DdpRunner(Runner):
 
     def run(self) -> None:
         for name, param in self.model.named_parameters():
-            self.mass[name] = expect.widen(torch.zeros(param.shape, dtype=param.dtype, device=self.subject.device))
+            shape = param.shape if param.requires_grad else ()
+            self.mass[name] = expect.widen(torch.zeros(shape, dtype=param.dtype, device=self.subject.device))
             if param.requires_grad:
                 param.register_hook(partial(_weigh, self.mass[name], 1 / self.subject.world_size))
         super().run()
@@ -164,13 +165,13 @@ def _weigh(mass: Tensor, share: float, gradient: Tensor | None) -> None:
 class Contest:
     """Twin models. Ranks start from equal weights unless `apart`, so that only its own clause needs the broadcast.
 
-    Buffers and ignored blocks always start apart.
+    Buffers and ignored blocks always start apart. With a `backend`, they train in a process group of that kind.
     """
 
-    def __init__(self, subject: Subject, case: Training, apart: bool = False) -> None:
+    def __init__(self, subject: Subject, case: Training, apart: bool = False, backend: str | None = None) -> None:
         self.subject, self.case = subject, case
         with trusted():
-            self.peers, self.group_options = _grouping(subject, case)
+            self.peers, self.group_options = _grouping(subject, case, backend)
             seed = subject.rank if apart else self.peers[0]
             self.ddp = DdpRunner(subject, case, self._model(seed))
             self.theirs = Runner(subject, case, self._model(seed))
@@ -249,7 +250,7 @@ def names_under(model: nn.Module, blocks: list[nn.Module]) -> list[str]:
     return [name for name, tensor in tensors if tensor in inside]
 
 
-def _grouping(subject: Subject, case: Training) -> tuple[list[int], dict[str, Any]]:
+def _grouping(subject: Subject, case: Training, backend: str | None) -> tuple[list[int], dict[str, Any]]:
     """The ranks that this one trains with, and the options that say so."""
     size, groups = subject.world_size, GROUPINGS[case.groups](list(range(subject.world_size)))
     peers = next(group for group in groups if subject.rank in group)
@@ -257,8 +258,10 @@ def _grouping(subject: Subject, case: Training) -> tuple[list[int], dict[str, An
         return peers, {"device_mesh": hardware.mesh((size,))}
     if case.groups.startswith("mesh-"):
         return peers, {"device_mesh": hardware.mesh((size // 2, 2), ("columns", "rows"))[case.groups[5:]]}
-    made = {tuple(group): hardware.subgroup(tuple(group)) for group in groups} if case.groups else {}
-    return peers, {"process_group": made[tuple(peers)]} if made else {}
+    if not case.groups and not backend:
+        return peers, {}
+    made = {tuple(group): hardware.subgroup(tuple(group), backend) for group in groups}
+    return peers, {"process_group": made[tuple(peers)]}
 
 
 def broadcasts(subject: Subject) -> bool:

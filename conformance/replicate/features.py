@@ -46,6 +46,7 @@ FINDS_UNUSED = Feature(
     Training(blocks=[Block(used="rank-0"), Block(used="other-ranks")], options={"find_unused_parameters": True}),
     _all_used,
 )
+TAKES_GROUPS = Feature("replicate.groups", Training(groups="alone"), lambda case: replace(case, groups=""), REFUSALS)
 TAKES_SCALARS = Feature("replicate.gradients", Training(blocks=[Block("scalar")]), _without_scalars, REFUSALS)
 REDUCES_IN_EVAL = Feature("replicate.gradients", Training(passes=[Pass("eval"), Pass()]), _no_backward_in_eval)
 ADDS_TO_MEANS = Feature("replicate.gradients", Training(passes=[Pass(), Pass(before="keep")]), _means_are_cleared)

@@ -12,7 +12,6 @@ import reference
 from .. import expect
 from ..clause import clause
 from ..named.side import through_a_file
-from ..ranks import hardware
 from ..subject import Subject, trusted
 from . import features, oracle
 from .cases import Block, Pass, Training
@@ -156,18 +155,15 @@ def accumulate(subject: Subject, case: Training) -> None:
 )
 def sparse(subject: Subject, case: Training) -> None:
     """Sparse embedding gradients are DDP's."""
-    contest = Contest(subject, case)
-    if dist.get_backend() != "gloo":  # NCCL cannot reduce a sparse tensor, so plain DDP needs such a group too
-        with trusted():
-            contest.group_options = {"process_group": hardware.subgroup(tuple(contest.peers), "gloo")}
-    contest.wrap().run().compare()
+    # NCCL cannot reduce a sparse tensor, so plain DDP too needs a gloo group beside it.
+    Contest(subject, case, backend=None if dist.get_backend() == "gloo" else "gloo").wrap().run().compare()
 
 
-def _reduced(tensor: Tensor, operation: Any) -> torch.futures.Future[Tensor]:
-    return dist.all_reduce(tensor, operation, async_op=True).get_future().then(lambda done: done.value()[0])
+def _reduced(tensor: Tensor, operation: Any, group: Any = None) -> torch.futures.Future[Tensor]:
+    return dist.all_reduce(tensor, operation, group, async_op=True).get_future().then(lambda done: done.value()[0])
 
 
-def _hook(kind: str) -> Callable[..., Any]:
+def _hook(kind: str, group: Any = None) -> Callable[..., Any]:
     """None of these gives the mean, and none depends on how the gradients are cut into buckets."""
 
     def hook(state: list[int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -177,8 +173,8 @@ def _hook(kind: str) -> Callable[..., Any]:
             done.set_result(bucket.buffer().mul_(2))
             return done
         if kind == "new-tensor":
-            return _reduced(-bucket.buffer(), dist.ReduceOp.MAX)
-        return _reduced(bucket.buffer(), dist.ReduceOp.MAX)
+            return _reduced(-bucket.buffer(), dist.ReduceOp.MAX, group)
+        return _reduced(bucket.buffer(), dist.ReduceOp.MAX, group)
 
     return hook
 
@@ -189,8 +185,9 @@ def comm_hook(subject: Subject, case: Training) -> None:
     contest = Contest(subject, case).wrap()
     seen: list[int] = []  # falsy when it is registered
     expected: list[int] = []
-    contest.theirs.called.register_comm_hook(seen, _hook(case.variant))
-    contest.ddp.called.register_comm_hook(expected, _hook(case.variant))
+    hook = _hook(case.variant, contest.group_options.get("process_group"))
+    contest.theirs.called.register_comm_hook(seen, hook)
+    contest.ddp.called.register_comm_hook(expected, hook)
     contest.run().compare()
     expect.that(sum(seen) >= sum(expected), f"the hook's state saw {sum(seen)} numbers, and DDP's saw {sum(expected)}")
 

@@ -41,7 +41,7 @@ _CALLS: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
     "one-tuple": (((1, 2),), {}),
     "one-dict": (({"x": 1},), {}),
     "keywords": ((), {"x": 1, "mask": None, "module": 2, "args": 3, "kwargs": 4, "inputs": 5}),
-    "both": ((0,), {"flag": False}),
+    "both": ((0,), {"flag": False, "cache": {"keys": [1]}}),
 }
 
 
@@ -74,11 +74,38 @@ def _any_signature(subject: Subject, case: Training) -> None:
         model.weight.grad = None
         output = replicated(*args, **kwargs)
         unpack(output).sum().backward()
-        expect.same(f"the arguments that forward got ({label})", model.calls.pop(), (args, kwargs))
+        got = model.calls.pop()
+        expect.same(f"the arguments that forward got ({label})", got, (args, kwargs))
+        for found, passed in zip((*got[0], *map(got[1].get, kwargs)), (*args, *kwargs.values()), strict=True):
+            writable = isinstance(passed, list | dict)  # such as a cache that the caller reads afterwards
+            expect.that(found is passed or not writable, f"forward got a copy of the argument {passed!r}")
         expect.same("the output", _plainly(output), _plainly(pack(model.weight * model.factor)))
         mean = torch.full_like(model.weight, subject.world_size - 1)
         expect.that(torch.allclose(model.weight.grad, mean), f"the gradient is {model.weight.grad}, not {mean}")  # type: ignore[arg-type]
     expect.same("the calls of the module's own hooks", hooked, ["before", "after"] * len(_CALLS))
+
+
+def _namesakes(subject: Subject) -> None:
+    """Classes that a factory makes share their name, and nothing else."""
+
+    def scaled_by(factor: float) -> type[nn.Module]:
+        class Scaled(nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.weight = nn.Parameter(torch.ones(2, device=subject.device))
+
+            def forward(self) -> Tensor:
+                return self.weight * factor
+
+        return Scaled
+
+    for factor in (2.0, 3.0):
+        plain_class = scaled_by(factor)
+        model = plain_class()
+        output = subject.impl.replicate(model)()
+        output.sum().backward()
+        expect.that(isinstance(model, plain_class), "of two classes with one name, an instance lost its own")
+        expect.same("the output of one of two classes with one name", output.tolist(), [factor] * 2)
 
 
 def _container(subject: Subject, kind: str) -> Any:
@@ -112,7 +139,7 @@ def _identity(model: nn.Module) -> dict[str, Any]:
         for kind in _OUTPUTS
         for options in ({}, {"find_unused_parameters": True})
     ),
-    *(Training(variant=kind) for kind in ("Sequential", "ModuleList", "ModuleDict")),
+    *(Training(variant=kind) for kind in ("Sequential", "ModuleList", "ModuleDict", "namesakes")),
 )
 def in_place(subject: Subject, case: Training) -> None:
     """Returns the same object, still an instance of its class, with the same `state_dict` keys and parameters
@@ -120,6 +147,8 @@ def in_place(subject: Subject, case: Training) -> None:
     indexing a container."""
     if case.variant in _OUTPUTS:
         return _any_signature(subject, case)
+    if case.variant == "namesakes":
+        return _namesakes(subject)
     model: Any = _container(subject, case.variant) if case.variant else Contest(subject, case).theirs.model
     list(model.children())[-1].eval()
     plain_class, before, children = type(model), _identity(model), dict(model.named_children())

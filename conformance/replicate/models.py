@@ -140,6 +140,8 @@ LAYERS: dict[str, Callable[[], nn.Module]] = {
     ),
     # Beyond DDP's first bucket of 1 MiB.
     "large": lambda: _Layer(_holding(table=(70_000, WIDTH)), lambda m, x, at: x + m["table"][:: 70_000 // 5].sum(0)),
+    # Beyond its later buckets of 25 MiB too. Every row gets a gradient, so a lost tail shows.
+    "huge": lambda: _Layer(_holding(table=(1_700_000, WIDTH)), lambda m, x, at: x + m["table"].mean(0)),
     "many": lambda: _Layer(
         _holding(**{f"p{n}": (WIDTH,) for n in range(40)}), lambda m, x, at: x * sum(m.values()) / 6
     ),

@@ -3,7 +3,8 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+
+from ..gathering import whole
 
 Observation = dict[str, tuple[Tensor, Tensor | None]]
 
@@ -17,8 +18,8 @@ def observe(impl: Any, replicated: Any, model: nn.Module) -> Observation:
         found = impl.observe(replicated, model)
     else:
         found = {name: (param, param.grad) for name, param in model.named_parameters()}
-    return {name: (_whole(weight), None if grad is None else _whole(grad)) for name, (weight, grad) in found.items()}
+    return {name: (_copy(weight), None if grad is None else _copy(grad)) for name, (weight, grad) in found.items()}
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+def _copy(tensor: Tensor) -> Tensor:
+    return whole(tensor).detach().clone()

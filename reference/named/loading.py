@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from .._torch_private import ShardedTensor
+from .._torch_private import ShardedTensor, tree_map_only
 from .names import Group, Names
 
 # Schedulers add these to a group, so either side may have them alone.
@@ -64,7 +64,12 @@ def _plan_states(plan: _Plan, optimizer: Optimizer, names: Names, states: dict[s
             if isinstance(live[key], Tensor):
                 _plan_tensor(plan, live[key], value, name, key)
             else:
-                plan.assignments.append((live, key, copy.deepcopy(value)))
+                plan.assignments.append((live, key, _copy_beside(parameter, value)))
+
+
+def _copy_beside(parameter: Any, value: Any) -> Any:
+    """Tensors within a list or a dict have no live one to be written to, so they go where the parameter is."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), copy.deepcopy(value))
 
 
 def _plan_tensor(plan: _Plan, live: Tensor, saved: Any, name: str, key: str) -> None:
