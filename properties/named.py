@@ -37,6 +37,11 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         background = () if about == "*" else axes.keys() - {"optimizer", *own, *about.split()}
         return Space(draw.program(script, any_dtype, amend), axes, each, background)
 
+    def crossed(script: str, optimizers: Sequence[str], amend: Any = None, **axes: Sequence[Any]) -> list[Space]:
+        """Each optimizer with each value of each axis. They differ in which state is a scalar, and in its dtype."""
+        alone = ({axis: [value]} for axis, values in axes.items() for value in values)
+        return [programs(script, optimizers, 1, "", False, amend, **one) for one in alone]
+
     def layouts(each: int, *variants: str) -> list[Space]:
         owners = [(0, 1), (1, 0), (1, 1), (0, 1, 0, 1, 0, 1), (2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)]
         axes = {"owners": owners, "even": (True, False), "dim": (0, 1), "dtype": draw.DTYPES[:3]}
@@ -99,6 +104,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         "named.load.resume": [
             programs("? step ? resume ! resume", _CORE, 5, "*", note=draw.NOTES),
             programs("skip resume", _CORE, 2),
+            *crossed("step step resume", _CORE, shapes=["scalars"], dtype=["bfloat16"]),
             programs("step resume", _FEW[:1], 2, "options", amend=draw.with_shared_options, grouping=("two", "three")),
             programs("step set resume add", _FEW[:2], 2, amend=draw.with_a_late_addition, form=forms[:1]),
         ],
@@ -147,7 +153,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         "named.load.precision": [
             programs(
                 "step ? resume ! resume",
-                ["MasterWeights", "Containers", "NAdam", "ASGD", "PlainNumbers", "Adam"],
+                ["MasterWeights", "Containers", "SparseMomentum", "NAdam", "ASGD", "PlainNumbers", "Adam"],
                 3,
                 "dtype shapes",
                 any_dtype=True,
@@ -186,12 +192,20 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 _DENSE,
                 2,
                 "dtype grouping trait shapes kernel options",
-                variant=(*_LOOKS, "some-have-state", "no-grad"),
+                variant=(*_LOOKS, "some-have-state", "no-grad", "rate-of-zero"),
             )
         ],
         "named.init-state.pure": [
             programs("", draw.REGISTRY, 3, "dtype grouping trait options kernel", amend=draw.pure_variant),
             programs("skip", [*_DENSE, "SGD"], 2, amend=draw.pure_variant),
+            *crossed(
+                "",
+                draw.REGISTRY,
+                draw.pure_variant,
+                shapes=["scalars", "empty"],
+                dtype=draw.DTYPES[2:5],
+                options=["all"],
+            ),
             programs("skip look", _FEW, 2, amend=draw.pure_variant),
         ],
         "named.protocol": [

@@ -41,6 +41,10 @@ _ACCUMULATING = (
     [_ON, _OFF_TOP, Pass(before="zero"), Pass(sync=False, before="zero"), _ON_TOP],
     [Pass(sync=False, toggled=True), Pass(before="keep", toggled=True), _OFF, _ON_TOP],
 )
+# Every kind of pass after every other, since each leaves flags behind for the next.
+_KINDS = [Pass(mode, sync, "keep") for mode in ("train", "no_grad") for sync in (True, False)]
+_PAIRS = [[one, other, _ON_TOP] for one in _KINDS for other in _KINDS]
+_ALTERNATING = [[Pass(sync=sync, forwards=2, alternating=True), _OFF, _ON_TOP] for sync in (True, False)]
 
 _BLOCK_AXES = {field.name for field in dataclasses.fields(Block)} - {"kind", "dtype"}
 
@@ -172,6 +176,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         "replicate.accumulate": [
             space(passes=_ACCUMULATING, options=(*_BUCKETS[:2], _VIEW), dtype=_DTYPES[:3]),
             space(used=list(USAGE)[:0:-1], passes=_ACCUMULATING, options=(_UNUSED, _UNUSED | _VIEW)),
+            space(1, passes=(*_PAIRS, *_ALTERNATING)),
             in_subgroups(passes=_ACCUMULATING[:2]),
         ],
         "replicate.comm-hook": [
@@ -199,7 +204,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
         "replicate.broadcast": [
             space(
                 amend=_with_a_tie,
-                kind=(*_PLAIN, *_SPECIAL),
+                kind=(*_PLAIN, *_SPECIAL, "slices", "quantised", "unsaved"),
                 frozen=frozen,
                 tied=tied,
                 depth=depth,
@@ -222,7 +227,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
             ),
             in_subgroups(_among_plain_blocks, ignored=(True,)),
         ],
-        "replicate.ignore-list": [space(amend=_only_ignored_buffers, **ignoring, variant=("", "late"))],
+        "replicate.ignore-list": [space(amend=_only_ignored_buffers, **ignoring, variant=synchronisation.LISTINGS)],
         "replicate.buffers": [
             space(
                 kind=buffered,
@@ -232,6 +237,7 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 passes=(*_SYNCED, *_ACCUMULATING[:4]),
             ),
             space(kind=buffered, groups=("all-but-first", "alternate", "mesh-rows"), frozen=frozen),
+            space(1, kind=buffered[:1], passes=_PAIRS),
         ],
         "replicate.inference-first": [
             space(
@@ -248,7 +254,9 @@ def spaces(accelerated: bool) -> dict[str, list[Space]]:
                 options=(*_BUCKETS[:2], _VIEW, _UNUSED),
                 passes=([Pass(times=3)], [Pass(forwards=2, times=3)], [Pass(forwards=3), _ON_TOP]),
             ),
-            space(variant=("siblings",), frozen=frozen, options=_BUCKETS[:2]),
+            space(
+                2, _among_plain_blocks, variant=("siblings",), frozen=frozen, options=(*_BUCKETS[:2], _VIEW, _UNUSED)
+            ),
             in_subgroups(variant=("siblings",)),
         ],
         "replicate.fully-shard": [space(amend=_among_plain_blocks, kind=_PLAIN[:2], sharded=(True,), depth=depth)],

@@ -26,7 +26,7 @@ def test_cases_depend_on_the_seed_alone():
 @pytest.mark.parametrize("seed", [0, 1])
 def test_features_are_reached_whatever_the_seed(seed):
     assert {case.optimizer for case in cases("named.step", seed=seed)} == WRAPPED.keys() - {"LBFGS"}
-    ids = ("replicate.gradients", "replicate.buffers", "replicate.sparse")
+    ids = ("replicate.gradients", "replicate.buffers", "replicate.sparse", "replicate.broadcast")
     kinds = {block.kind for id in ids for case in cases(id, seed=seed) for block in case.blocks}
     assert kinds == LAYERS.keys() - {"sync-batch-norm"}
 

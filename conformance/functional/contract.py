@@ -43,6 +43,13 @@ def isolation(subject: Subject, case: Trajectory) -> None:
     expect.same(".grad after stepping", [param.grad for param in calm], [None] * len(calm))
 
     params = judge.parameters()
+    optimizer, own = build(params, **case.keywords()), expect.snapshot(judge.gradients[0])
+    for param, gradient in zip(params, own, strict=True):
+        param.grad = gradient
+    step(optimizer, params, [param.grad for param in params])
+    expect.same("after .grad itself was passed, .grad", [param.grad for param in params], judge.gradients[0])
+
+    params = judge.parameters()
     optimizer = build(params, **case.keywords())
     rival = build(params, **{**case.keywords(), "lr": 0.77, "maximize": not case.options.get("maximize")})
     decoys = [torch.full_like(param, 9) for param in params]
@@ -71,7 +78,8 @@ def invalid(subject: Subject, case: Trajectory) -> None:
     """Refuses a wrong number of gradients, and no parameters without the flag (`ValueError`)."""
     judge, build = Judge(subject, case), functional_class(subject, case)
     if case.variant == "no-parameters":
-        build([], lr=0.1, _allow_empty_param_list=True)
+        empty = build([], lr=0.1, _allow_empty_param_list=True)
+        expect.refusal("gradients for no parameters", lambda: empty.step(judge.gradients[0]))
         expect.refusal(f"{case.algorithm}([])", lambda: build([], lr=0.1))
         return expect.refusal("[] with the flag off", lambda: build([], lr=0.1, _allow_empty_param_list=False))
     optimizer, right = build(judge.parameters(), **case.keywords()), judge.gradients[0]

@@ -163,11 +163,13 @@ def sparse(subject: Subject, case: Trajectory) -> None:
     if case.algorithm in TAKE_SPARSE:
         return (follow_step_param if case.variant == "listed" else follow_step)(subject, case)
     judge = Judge(subject, case)
-    optimizer = functional_class(subject, case)(judge.parameters(), **case.keywords())
-    if any(gradient is not None and gradient.is_sparse for gradient in judge.gradients[0]):
-        expect.refusal(
-            f"a sparse gradient for {case.algorithm}", lambda: optimizer.step(judge.gradients[0]), RuntimeError
-        )
+    params, what = judge.parameters(), f"a sparse gradient for {case.algorithm}"
+    optimizer = functional_class(subject, case)(params, **case.keywords())
+    for param, gradient in zip(params, judge.gradients[0], strict=True):
+        if gradient is not None and gradient.is_sparse:
+            expect.refusal(what, partial(optimizer.step, judge.gradients[0]), RuntimeError)
+            if hasattr(optimizer, "step_param"):
+                expect.refusal(f"{what}'s step_param", partial(optimizer.step_param, param, gradient), RuntimeError)
 
 
 class _Linear(nn.Module):

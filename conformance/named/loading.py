@@ -172,6 +172,7 @@ def scheduler_order(subject: Subject, case: Program) -> None:
     Program(optimizer="NAdam", params=[Param(dtype="float16")], ops=[STEP, STEP, RESUME]),
     Program(params=[Param(dtype="bfloat16")], ops=[Op(times=257), RESUME]),  # a count that bfloat16 cannot hold
     Program(optimizer="Containers", ops=[STEP, STEP, Op("resume", how=["twice"])]),
+    Program(optimizer="SparseMomentum", ops=[STEP, STEP, RESUME]),
 )
 def precision(subject: Subject, case: Program) -> None:
     """State keeps its type, dtype and value, whatever the parameter's dtype, where saved and live state have the same
@@ -228,6 +229,9 @@ def init_state(subject: Subject, case: Program) -> None:
     twins.rebuild()
     if case.variant == "some-have-state":
         twins.stray(list(twins.plain.state())[:1])
+    if case.variant == "rate-of-zero":  # where a warm-up starts
+        for group in twins.theirs.optimizer.param_groups:
+            group["lr"] = 0.0
     if case.variant == "looked-at":
         twins.look(LOOK)
     with torch.set_grad_enabled(case.variant != "no-grad"):

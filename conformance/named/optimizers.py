@@ -12,10 +12,13 @@ class _Custom(optim.Optimizer):
     def __init__(self, params: Any, lr: float = 0.1) -> None:
         super().__init__(params, {"lr": lr})
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = closure() if closure else None  # in the caller's grad mode, unlike torch.optim
+        self._update()
+        return loss
+
+    @torch.no_grad()
+    def _update(self) -> None:
         for group in self.param_groups:
             for param in group["params"]:
                 if param.grad is not None:
@@ -23,7 +26,6 @@ class _Custom(optim.Optimizer):
                     for key, value in ({} if state else self.create(param)).items():
                         state[key] = value
                     param.sub_(group["lr"] * self.direction(param.grad, state))
-        return loss
 
     def create(self, param: Tensor) -> dict[str, Any]:
         raise NotImplementedError
@@ -33,15 +35,16 @@ class _Custom(optim.Optimizer):
 
 
 class PlainNumbers(_Custom):
-    """Keeps no tensor. Its numbers pass through 0 and False."""
+    """Keeps no tensor. Its numbers pass through 0 and False, and one starts as an integer and ends as a fraction."""
 
     def create(self, param: Tensor) -> dict[str, Any]:
-        return {"step": 0, "phase": 0, "gain": 1.0, "odd": False}
+        return {"step": 0, "phase": 0, "gain": 1.0, "odd": False, "drift": 0}
 
     def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
         state["step"] += 1
         state.update(phase=(state["phase"] + 1) % 3, gain=state["gain"] * 0.9, odd=not state["odd"])
-        return grad * (state["gain"] + state["phase"] + state["odd"]) / state["step"]
+        state["drift"] += 0.25 if state["step"] > 1 else 0
+        return grad * (state["drift"] + state["gain"] + state["phase"] + state["odd"]) / state["step"]
 
 
 class Factored(_Custom):
@@ -119,7 +122,7 @@ class Wrapped:
     stateful: bool = True
     eager: bool = False  # its constructor creates the state
     own_dtypes: bool = False  # some state is not of the parameter's dtype, unless that is float32
-    foreign_state: bool = False  # nor even then
+    foreign_state: bool = False  # nor even then, or it is sparse
     real_only: bool = False
     matrices_only: bool = False
     sparse: bool = False
@@ -149,6 +152,16 @@ WRAPPED = {
     "Adafactor": Wrapped(optim.Adafactor, _COMMON, real_only=True, matrices_only=True),
     "Muon": Wrapped(optim.Muon, {"weight_decay": 0.37, "momentum": 0.3}, real_only=True, matrices_only=True),
     "SparseAdam": Wrapped(optim.SparseAdam, {"betas": (0.3, 0.4)}, real_only=True, matrices_only=True, sparse=True),
+    "SparseMomentum": Wrapped(
+        optim.SGD,
+        {"momentum": 0.3},
+        {"momentum": 0.9},
+        own_dtypes=True,
+        foreign_state=True,
+        real_only=True,
+        matrices_only=True,
+        sparse=True,
+    ),
     "PlainNumbers": Wrapped(PlainNumbers),
     "Factored": Wrapped(Factored, real_only=True),
     "PerAxis": Wrapped(PerAxis, real_only=True),

@@ -212,6 +212,12 @@ def unmatched(subject: Subject, case: Program) -> None:
     if case.variant.startswith("extra"):
         twins.expect_loaded(Twins(subject, case, watch=()).play().expected_checkpoint())
         twins.compare(f"after loading what does match in {what}")
+    later = twins.save()
+    later["state"]["another stranger"] = expect.snapshot(_pick(later["state"].values(), 0))
+    given.clear()
+    what = "a second checkpoint with a name that does not match"
+    if not expect.refused(what, lambda: given.update(_complaints(lambda: load(later)))):
+        expect.that(given - usual, f"{what} was accepted without a warning")
 
 
 def _ahead(subject: Subject, case: Program) -> tuple[Twins, Checkpoint, Checkpoint]:

@@ -40,7 +40,7 @@ def _local(subject: Subject, boxes: list[Any]) -> list[Any]:
 
 
 def _shape(boxes: list[Any]) -> list[int]:
-    return [offset + size for offset, size in zip(*boxes[-1][1:], strict=True)]
+    return [offset + size for offset, size in zip(*max(box[1:] for box in boxes), strict=True)]
 
 
 def _sharded(subject: Subject, case: Shards, boxes: list[Any], label: str) -> Any:
@@ -112,6 +112,14 @@ def _load_changed(subject: Subject, case: Shards, must_refuse: bool) -> None:
             optimizer.load_state_dict(checkpoint)
 
 
+def _load_reordered(subject: Subject, case: Shards) -> None:
+    """The same shards, listed backwards. By position their offsets differ, so they are matched by offset or refused."""
+    optimizer, params, checkpoint = _prepared(subject, case, _boxes(case, subject.world_size)[::-1])
+    expected = expect.snapshot(checkpoint["state"])
+    if not expect.refused("shards in another order", lambda: optimizer.load_state_dict(checkpoint)):
+        expect.same("state after loading shards in another order", _state(optimizer, params), expected)
+
+
 @clause("named.shards.load", "core", Shards(), Shards(shards=_SEVERAL), Shards(shards=[Shard(1)]), on_ranks=True)
 def load(subject: Subject, case: Shards) -> None:
     """`ShardedTensor` state with the same layout loads, every local shard of it."""
@@ -137,10 +145,13 @@ def count(subject: Subject, case: Shards) -> None:
     "strict",
     *(Shards(shards=_SEVERAL, variant=v) for v in RELAYOUTS),
     *(Shards(shards=_ALTERNATING, variant=v, target=at) for v in ("swap", "resize") for at in (2, 4)),
+    Shards(shards=_ALTERNATING, variant="reordered"),
     on_ranks=True,
 )
 def layout(subject: Subject, case: Shards) -> None:
     """Refuses shards of other offsets or sizes, and dense for sharded or the reverse (`ValueError`)."""
+    if case.variant == "reordered":
+        return _load_reordered(subject, case)
     live, saved = _local(subject, _boxes(case, subject.world_size)), _local(subject, _changed(subject, case))
     _load_changed(subject, case, must_refuse=live != saved or "dense" in case.variant)
 

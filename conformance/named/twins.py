@@ -256,7 +256,9 @@ def _match(groups: list[dict[str, Any]], among: list[dict[str, Any]]) -> list[in
 def _decoyed(options: dict[str, Any], decoys: dict[str, Any]) -> dict[str, Any]:
     """The same keys with other values. The keys that start with `note` are the user's own, which no step reads."""
     notes = {key: "decoy" for key in options if key.startswith("note")}
-    return {key: ({"tensor_lr": 0.77} | decoys | notes).get(key, value) for key, value in options.items()}
+    return {
+        key: ({"tensor_lr": 0.77, "foreach": False} | decoys | notes).get(key, value) for key, value in options.items()
+    }
 
 
 def _reversed_but_for_the_empty(groups: list[Any], members: Callable[[Any], Any]) -> list[Any]:

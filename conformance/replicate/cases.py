@@ -30,6 +30,7 @@ class Pass:
     toggled: bool = False  # sync is switched between forward and backward, and back afterwards
     interrupted: bool = False  # by a no_grad forward before the backward
     times: int = count(1)
+    alternating: bool = False  # sync is switched from each forward to the next
 
 
 @dataclass(frozen=True)

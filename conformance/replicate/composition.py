@@ -66,13 +66,17 @@ def compose(subject: Subject, case: Training) -> None:
     "core",
     Training(blocks=[Block(sharded=True), Block()]),
     Training(blocks=[Block(), Block(sharded=True, depth=2)]),
+    Training(blocks=[Block(), Block(sharded=True)], variant="sharded-late"),
     Training(variant="itself"),
 )
 def with_fully_shard(subject: Subject, case: Training) -> None:
     """Leaves a `fully_shard` child to its owner. Refuses a module to which `fully_shard` was itself applied
     (`RuntimeError`)."""
     if case.variant != "itself":
-        return Contest(subject, case, apart=broadcasts(subject)).wrap().run().compare()
+        contest = Contest(subject, case, apart=broadcasts(subject)).wrap_theirs()
+        for runner in (contest.ddp, contest.theirs) if case.variant == "sharded-late" else ():
+            contest.shard(runner.model)
+        return contest.wrap_ddp().run().compare()
     model = nn.Linear(2, 2).to(subject.device)
     fully_shard(model, mesh=hardware.mesh((subject.world_size,)))
     expect.refusal("a module that fully_shard manages", lambda: subject.impl.replicate(model), RuntimeError)

@@ -76,10 +76,13 @@ class Runner:
         at = Moment(self.subject.rank, step, one.sync)
         autocast = torch.autocast(self.subject.device.type, torch.bfloat16, enabled=self.case.autocast)
         forward = self.called if self.forward is None else self.forward
-        with self.sync(one.sync), _MODES[one.mode](), autocast:
-            outputs = [forward(models.batch(self.subject, self.case, at, n), at) for n in range(one.forwards)]
+        outputs = []
+        with _MODES[one.mode](), autocast:
+            for number in range(one.forwards):
+                with self.sync(one.sync ^ (one.alternating and number % 2 == 1)):
+                    outputs.append(forward(models.batch(self.subject, self.case, at, number), at))
             if one.interrupted:
-                with torch.no_grad():
+                with self.sync(one.sync), torch.no_grad():
                     forward(models.batch(self.subject, self.case, at), at)
         if one.mode in ("train", "eval"):
             with self.sync(one.sync ^ one.toggled):
@@ -115,7 +118,8 @@ class Runner:
 def shrink_weights(model: nn.Module) -> None:
     """Weights move between passes without regard to gradients, so both sides keep bit-equal weights."""
     for param in model.parameters():
-        param.mul_(0.875)
+        if param.is_floating_point() or param.is_complex():
+            param.mul_(0.875)
 
 
 class DdpRunner(Runner):
@@ -183,8 +187,13 @@ class Contest:
             models.fill(subject, block, self.case.seed, index, subject.rank)
         for index, block in enumerate(model.marked("sharded")):
             models.fill(subject, block, self.case.seed, index)
-            fully_shard(block, mesh=hardware.mesh((subject.world_size,)))
+        if self.case.variant != "sharded-late":
+            self.shard(model)
         return model
+
+    def shard(self, model: Model) -> None:
+        for block in model.marked("sharded"):
+            fully_shard(block, mesh=hardware.mesh((self.subject.world_size,)))
 
     def options(self) -> dict[str, Any]:
         return {**self.case.options, **self.group_options}

@@ -19,7 +19,7 @@ from .contest import Contest, Runner
 
 MANY_BUCKETS = {"bucket_cap_mb": 1e-5}
 FIND_UNUSED = {"find_unused_parameters": True}
-HOOKS = ("maximum", "local", "new-tensor")
+HOOKS = ("maximum", "local", "new-tensor", "by-gradient")
 TRAINERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "momentum": (torch.optim.SGD, {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
     # With a tiny eps, Adam would blow a gradient that is mere round-off up to a full step.
@@ -152,11 +152,16 @@ def accumulate(subject: Subject, case: Training) -> None:
     "strict",
     Training(blocks=[Block("sparse-embedding"), Block()]),
     Training(blocks=[Block(), Block("sparse-bag", depth=1)]),
+    Training(blocks=[Block("sparse-embedding"), Block()], variant="hooked"),
 )
 def sparse(subject: Subject, case: Training) -> None:
     """Sparse embedding gradients are DDP's."""
     # NCCL cannot reduce a sparse tensor, so plain DDP too needs a gloo group beside it.
-    Contest(subject, case, backend=None if dist.get_backend() == "gloo" else "gloo").wrap().run().compare()
+    contest = Contest(subject, case, backend=None if dist.get_backend() == "gloo" else "gloo").wrap()
+    if case.variant == "hooked" and hasattr(contest.theirs.called, "register_comm_hook"):
+        for runner in (contest.theirs, contest.ddp):
+            runner.called.register_comm_hook([], _hook("local"))
+    contest.run().compare()
 
 
 def _reduced(tensor: Tensor, operation: Any, group: Any = None) -> torch.futures.Future[Tensor]:
@@ -168,9 +173,12 @@ def _hook(kind: str, group: Any = None) -> Callable[..., Any]:
 
     def hook(state: list[int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         state.append(bucket.buffer().numel())
-        if kind == "local":
+        if kind in ("local", "by-gradient"):
+            # A bucket need offer only `buffer`. If it has `gradients`, they are views of that.
+            for piece in bucket.gradients() if kind != "local" and hasattr(bucket, "gradients") else [bucket.buffer()]:
+                piece.mul_(2)
             done: torch.futures.Future[Tensor] = torch.futures.Future()
-            done.set_result(bucket.buffer().mul_(2))
+            done.set_result(bucket.buffer())
             return done
         if kind == "new-tensor":
             return _reduced(-bucket.buffer(), dist.ReduceOp.MAX, group)

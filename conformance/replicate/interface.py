@@ -80,9 +80,21 @@ def _any_signature(subject: Subject, case: Training) -> None:
             writable = isinstance(passed, list | dict)  # such as a cache that the caller reads afterwards
             expect.that(found is passed or not writable, f"forward got a copy of the argument {passed!r}")
         expect.same("the output", _plainly(output), _plainly(pack(model.weight * model.factor)))
-        mean = torch.full_like(model.weight, subject.world_size - 1)
-        expect.that(torch.allclose(model.weight.grad, mean), f"the gradient is {model.weight.grad}, not {mean}")  # type: ignore[arg-type]
+        _expect_the_mean(subject, model)
     expect.same("the calls of the module's own hooks", hooked, ["before", "after"] * len(_CALLS))
+
+
+def _returns_nothing(subject: Subject) -> None:
+    kept: list[Tensor] = []
+    model = _Echo(subject, kept.append)
+    expect.same("the output", subject.impl.replicate(model)(), None)
+    kept[0].sum().backward()
+    _expect_the_mean(subject, model)
+
+
+def _expect_the_mean(subject: Subject, model: _Echo) -> None:
+    found, mean = model.weight.grad, torch.full_like(model.weight, subject.world_size - 1)
+    expect.that(found is not None and torch.allclose(found, mean), f"the gradient is {found}, not {mean}")
 
 
 def _namesakes(subject: Subject) -> None:
@@ -139,7 +151,7 @@ def _identity(model: nn.Module) -> dict[str, Any]:
         for kind in _OUTPUTS
         for options in ({}, {"find_unused_parameters": True})
     ),
-    *(Training(variant=kind) for kind in ("Sequential", "ModuleList", "ModuleDict", "namesakes")),
+    *(Training(variant=kind) for kind in ("Sequential", "ModuleList", "ModuleDict", "namesakes", "returns-nothing")),
 )
 def in_place(subject: Subject, case: Training) -> None:
     """Returns the same object, still an instance of its class, with the same `state_dict` keys and parameters
@@ -149,6 +161,8 @@ def in_place(subject: Subject, case: Training) -> None:
         return _any_signature(subject, case)
     if case.variant == "namesakes":
         return _namesakes(subject)
+    if case.variant == "returns-nothing":
+        return _returns_nothing(subject)
     model: Any = _container(subject, case.variant) if case.variant else Contest(subject, case).theirs.model
     list(model.children())[-1].eval()
     plain_class, before, children = type(model), _identity(model), dict(model.named_children())

@@ -120,6 +120,27 @@ class _Constant(nn.Module):
         return x @ self.projection
 
 
+def _slices() -> nn.Module:
+    holder = nn.ParameterDict(dict(zip("qk", torch.empty(2 * WIDTH).chunk(2), strict=True)))
+    return _Layer(holder, lambda m, x, at: x * m["q"] + m["k"])
+
+
+def _quantised() -> nn.Module:
+    codes = nn.Parameter(torch.empty(WIDTH, dtype=torch.int8), requires_grad=False)
+    return _Layer(nn.ParameterDict({"codes": codes}), lambda m, x, at: x * m["codes"] / 64)
+
+
+def _unsaved() -> nn.Module:
+    """It is left out of `state_dict()`, as a backbone is under an adapter."""
+
+    def leave_out(module: nn.Module, saved: dict[str, Any], prefix: str, metadata: Any) -> None:
+        del saved[f"{prefix}table"]
+
+    holder = _holding(table=(WIDTH,))
+    holder.register_state_dict_post_hook(leave_out)
+    return _Layer(holder, lambda m, x, at: x + m["table"])
+
+
 def _channels_last() -> nn.Module:
     convolution = nn.Conv2d(2, 2, 2, padding=1).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return _Layer(convolution, lambda m, x, at: m(x.view(-1, 2, 2, 1))[:, :, :2, 0].flatten(1))
@@ -145,6 +166,9 @@ LAYERS: dict[str, Callable[[], nn.Module]] = {
     "many": lambda: _Layer(
         _holding(**{f"p{n}": (WIDTH,) for n in range(40)}), lambda m, x, at: x * sum(m.values()) / 6
     ),
+    "slices": _slices,
+    "quantised": _quantised,
+    "unsaved": _unsaved,
     "near-overflow": _extreme(lambda info, at: [0.75 * info.max, -0.75 * info.max, 1.0 + at.rank]),
     "near-underflow": _extreme(lambda info, at: [info.smallest_normal * n * (at.rank + 1) for n in (1, 16, 256)]),
     "non-finite": _extreme(lambda _, at: [math.inf, math.nan, 1.0] if at.rank == at.step % 3 else [1.0, 2.0, 3.0]),
@@ -234,7 +258,10 @@ def fill(subject: Subject, module: nn.Module, *seed: object, buffers_seed: objec
     """Give the parameters, and the floating-point buffers, values that depend on the seed."""
     for name, param in module.named_parameters():
         shape = param.shape if param.numel() < 1000 else param.shape[-1:]  # a large one repeats one row
-        param.copy_(subject.random(shape, param.dtype, name, *seed) / 2)
+        if param.dtype == torch.int8:
+            param.copy_(subject.random(shape, torch.float32, name, *seed).tanh() * 100)
+        else:
+            param.copy_(subject.random(shape, param.dtype, name, *seed) / 2)
     for name, buffer in module.named_buffers():
         if buffer.is_floating_point():
             buffer.copy_(subject.random(buffer.shape, buffer.dtype, name, *seed, buffers_seed).abs())

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import _torch_private
+from .. import _torch_private, expect
 from ..clause import clause
 from ..subject import Subject
 from . import models
@@ -21,6 +21,11 @@ def _replace_layer(subject: Subject, model: Model) -> None:
         models.fill(subject, model.blocks[name], subject.rank)
 
 
+def _assign(subject: Subject, model: Model) -> None:
+    """Equal values in new parameter objects."""
+    model.load_state_dict(expect.snapshot(model.state_dict()), assign=True)
+
+
 # What a user may do between `replicate` and the first forward.
 LATE_CHANGES: dict[str, Callable[[Subject, Model], object]] = {
     "": lambda subject, model: None,
@@ -29,8 +34,10 @@ LATE_CHANGES: dict[str, Callable[[Subject, Model], object]] = {
     "unfreeze": lambda subject, model: model.requires_grad_(True),
     "load": lambda subject, model: models.fill(subject, model, "loaded", subject.rank),
     "replace": _replace_layer,
+    "assign": _assign,
 }
 CONTAINERS: dict[str, Callable[[list[nn.Module]], Any]] = {"": list, "set": set, "tuple": tuple, "generator": iter}
+LISTINGS = ("", "late", "beside-ignored-modules")
 
 
 @clause(
@@ -62,23 +69,29 @@ _IGNORED = [Block(ignored=True), Block(depth=1), Block("buffers", ignored=True, 
     "core",
     *(Training(blocks=_IGNORED, variant=container) for container in CONTAINERS),
     Training(blocks=[Block(), Block(tied="weight", ignored=True)]),
+    Training(blocks=_IGNORED, variant="assigned-late"),
 )
 def ignored(subject: Subject, case: Training) -> None:
     """All that lies under `ignored_modules` is neither broadcast nor reduced."""
     contest = Contest(subject, case, apart=broadcasts(subject))
-    contest.wrap(ignored_modules=CONTAINERS[case.variant](contest.theirs.model.marked("ignored"))).run().compare()
+    contest.wrap_theirs(ignored_modules=CONTAINERS.get(case.variant, list)(contest.theirs.model.marked("ignored")))
+    for runner in (contest.ddp, contest.theirs) if case.variant == "assigned-late" else ():
+        _assign(subject, runner.model)
+    contest.wrap_ddp().run().compare()
 
 
-@clause("replicate.ignore-list", "strict", Training(blocks=_IGNORED), Training(blocks=_IGNORED, variant="late"))
+@clause("replicate.ignore-list", "strict", *(Training(blocks=_IGNORED, variant=variant) for variant in LISTINGS))
 def ignore_list(subject: Subject, case: Training) -> None:
     """DDP's ignore list (`_set_params_and_buffers_to_ignore_for_model`) is honoured for names in submodules."""
     contest = Contest(subject, case, apart=broadcasts(subject))
-    model = contest.theirs.model
+    model, listed, extra = contest.theirs.model, contest.theirs.model.marked("ignored"), {}
+    if case.variant == "beside-ignored-modules":
+        listed, extra = listed[:1], {"ignored_modules": listed[1:]}
     if case.variant == "late":
         contest.wrap_theirs()
-    _torch_private.set_ignore_list(model, names_under(model, model.marked("ignored")))
+    _torch_private.set_ignore_list(model, names_under(model, listed))
     if case.variant != "late":
-        contest.wrap_theirs()
+        contest.wrap_theirs(**extra)
     contest.wrap_ddp().run().compare()
 
 
