@@ -1,6 +1,5 @@
 """Trajectories for the functional optimizers."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,12 +65,13 @@ def _options(choose: Choose, algorithm: str) -> dict[str, Any]:
     return options
 
 
-def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
+def _trajectory(algorithm: str, given: dict[str, Any] | None = None) -> Callable[[Choose], Trajectory]:
     def build(choose: Choose) -> Trajectory:
         def pick(axis: str, otherwise: Any, one_in: int = 2) -> Any:
             return choose.rarely(axis, one_in) if axis in choose.axes else otherwise
 
-        options, kernel, steps = _options(choose, algorithm), pick("kernel", "", 4), pick("steps", 6, 4)
+        options = _options(choose, algorithm) if given is None else dict(given)
+        kernel, steps = pick("kernel", "", 4), pick("steps", 6, 4)
         weights = []
         for _ in range(pick("count", 2)):
             shape, dtype, gradients = pick("shape", (4,)), pick("dtype", "float32"), pick("gradients", "random")
@@ -84,6 +84,8 @@ def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
             gradients = "random" if gradients == "nan" and (algorithm == "Rprop" or kernel == "fused") else gradients
             if algorithm == "SGD" and kernel == "fused" and "16" in dtype:  # torch.optim itself is wrong there
                 dtype = "float32"
+            if options.get("centered") and dtype == "float16":  # squares underflow, and luck decides on a NaN
+                dtype = "bfloat16"
             weights.append(
                 Weight(shape, dtype, gradients, pick("absent", []), view=view, **{trait: True} if trait else {})
             )
@@ -100,7 +102,7 @@ def _trajectory(algorithm: str) -> Callable[[Choose], Trajectory]:
 def _busy(algorithm: str, decay: bool) -> Callable[[Choose], Trajectory]:
     """Every term at once, so that each kind of gradient meets each. Decay would hide a gradient of zero."""
     options = {name: value for name, value in BUSY[algorithm].items() if decay or name != "weight_decay"}
-    return lambda choose: dataclasses.replace(_trajectory(algorithm)(choose), options=options)
+    return _trajectory(algorithm, options)
 
 
 def _unequal_betas(choose: Choose) -> Trajectory:

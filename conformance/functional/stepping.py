@@ -163,12 +163,12 @@ def sparse(subject: Subject, case: Trajectory) -> None:
     if case.algorithm in TAKE_SPARSE:
         return (follow_step_param if case.variant == "listed" else follow_step)(subject, case)
     judge = Judge(subject, case)
-    params, what = judge.parameters(), f"a sparse gradient for {case.algorithm}"
-    optimizer = functional_class(subject, case)(params, **case.keywords())
-    for param, gradient in zip(params, judge.gradients[0], strict=True):
+    params, gradients, what = judge.parameters(), judge.gradients[0], f"a sparse gradient for {case.algorithm}"
+    build = partial(functional_class(subject, case), params, **case.keywords())  # a refusal may spoil an instance
+    for param, gradient in zip(params, gradients, strict=True):
         if gradient is not None and gradient.is_sparse:
-            expect.refusal(what, partial(optimizer.step, judge.gradients[0]), RuntimeError)
-            if hasattr(optimizer, "step_param"):
+            expect.refusal(what, partial(build().step, gradients), RuntimeError)
+            if hasattr(optimizer := build(), "step_param"):
                 expect.refusal(f"{what}'s step_param", partial(optimizer.step_param, param, gradient), RuntimeError)
 
 
