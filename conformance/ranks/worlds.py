@@ -18,6 +18,9 @@ class Worlds:
 
     def of(self, size: int) -> World:
         key = size if self._apart else None
+        if key == 1:  # the clauses on ranks come first, and an idle process group still polls its sockets
+            for other in self._worlds.keys() - {1}:
+                self._worlds.pop(other).close()
         if key not in self._worlds:
             self._worlds[key] = World(self._launcher, self._placement)
         return self._worlds[key]
