@@ -64,7 +64,8 @@ class Side:
             param.grad = None
             if param.requires_grad and name not in skipped:
                 values = self.subject.random(param.shape, param.dtype, self.case.seed, name, *seed) * scale
-                param.grad = like(param, values).to_sparse() if self.wrapped.sparse else like(param, values)
+                # By rows, as an embedding's. Adding single elements to a slice, torch writes beyond it.
+                param.grad = like(param, values).to_sparse(1) if self.wrapped.sparse else like(param, values)
 
     def schedule(self, kind: str) -> None:
         self.scheduler = _SCHEDULERS[kind](self.optimizer)

@@ -1,0 +1,27 @@
+"""Which workers run a case, and how their tensors are gathered."""
+
+import contextlib
+import os
+
+import torch
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from conformance.gathering import whole
+from conformance.ranks import Worlds, hardware, run_on_ranks
+from conformance.ranks.world import shared_launcher
+
+
+def test_each_size_keeps_its_workers_until_the_ranks_are_done():
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        two, three, two_again, _, two_later = (worlds.of(size).run(os.getpid, size) for size in (2, 3, 2, 1, 2))
+    assert two == two_again
+    assert set(two).isdisjoint([*three, *two_later])
+
+
+def test_gathering_gives_the_whole_of_uneven_and_empty_shards():
+    def wrong_layouts():
+        mesh, value = hardware.mesh((2, 2)), torch.arange(15.0).view(3, 5)
+        layouts = [(one, other) for one in (Replicate(), Shard(0), Shard(1)) for other in (Shard(0), Shard(1))]
+        return [str(one) for one in layouts if not torch.equal(whole(distribute_tensor(value, mesh, one)), value)]
+
+    assert run_on_ranks(wrong_layouts, world_size=4) == [[]] * 4
