@@ -50,7 +50,8 @@ def compose(subject: Subject, case: Training) -> None:
     contest = Contest(subject, case)
     if case.variant == "siblings":
         _replicate_siblings(contest)
-        return contest.run().compare()
+        # A wrapper around a block's input changes the order in which that input's gradients are added up.
+        return contest.run().compare(oracle.gradient_slack(contest))
     if case.variant.startswith("compile"):
         _torch_private.forget_compilations()
     if case.variant == "compile-inside":

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ..errors import Mismatch
 from ..feature import REFUSALS, Feature
 from .cases import Block, Pass, Training
 
@@ -47,6 +48,12 @@ FINDS_UNUSED = Feature(
     _all_used,
 )
 TAKES_GROUPS = Feature("replicate.groups", Training(groups="alone"), lambda case: replace(case, groups=""), REFUSALS)
+WAITS_FOR_A_FORWARD = Feature(
+    "replicate.broadcast",
+    Training(variant="assign", blocks=[Block(frozen="first"), Block()]),
+    lambda case: replace(case, variant="") if case.variant in ("assigned-late", "sharded-late") else case,
+    (Mismatch, RuntimeError, *REFUSALS),
+)
 TAKES_SCALARS = Feature("replicate.gradients", Training(blocks=[Block("scalar")]), _without_scalars, REFUSALS)
 REDUCES_IN_EVAL = Feature("replicate.gradients", Training(passes=[Pass("eval"), Pass()]), _no_backward_in_eval)
 ADDS_TO_MEANS = Feature("replicate.gradients", Training(passes=[Pass(), Pass(before="keep")]), _means_are_cleared)

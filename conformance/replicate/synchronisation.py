@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import _torch_private, expect
+from .. import _torch_private
 from ..clause import clause
 from ..subject import Subject
 from . import models
@@ -23,7 +23,7 @@ def _replace_layer(subject: Subject, model: Model) -> None:
 
 def _assign(subject: Subject, model: Model) -> None:
     """Equal values in new parameter objects."""
-    model.load_state_dict(expect.snapshot(model.state_dict()), assign=True)
+    model.load_state_dict({name: value.clone() for name, value in model.state_dict().items()}, assign=True)
 
 
 # What a user may do between `replicate` and the first forward.
