@@ -68,7 +68,8 @@ def _params(choose: Choose, wrapped: Wrapped, groups: int, grouping: str, any_dt
     params = []
     for index in range(count):
         own = DTYPES[index % 4] if dtype == "mixed" else dtype
-        if (wrapped.own_dtypes and not any_dtype) or (wrapped.real_only and own == "complex64"):
+        free = any_dtype and not wrapped.sparse  # torch cannot add sparse tensors of 16 bits
+        if (wrapped.own_dtypes and not free) or (wrapped.real_only and own == "complex64"):
             own = "float32"
         spare = grouping == "ungrouped" and index % 2 == 1
         params.append(
