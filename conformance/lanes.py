@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -33,10 +34,10 @@ def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) 
     counter = context.Value("i", 0)
     lanes: dict[Any, Any] = {}
     try:
-        for _ in range(min(settings.jobs, len(clauses))):
+        for core in _cores(min(settings.jobs, len(clauses))):
             receiver, sender = context.Pipe(duplex=False)
             lane = context.Process(
-                target=_lane, args=(launcher, settings, clauses, counter, sender, [*lanes, receiver])
+                target=_lane, args=(launcher, settings, clauses, counter, sender, [*lanes, receiver], core)
             )
             lane.start()
             lanes[receiver] = lane
@@ -55,9 +56,23 @@ def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) 
             lane.join()
 
 
+def _cores(lanes: int) -> Sequence[int | None]:
+    """If the lanes fill the machine, each keeps to one core with its ranks, which then wake each other cheaply."""
+    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+    return cores if len(cores) == lanes else [None] * lanes
+
+
 def _lane(
-    launcher: Launcher, settings: Settings, clauses: list[Clause], counter: Any, sender: Connection, unused: list[Any]
+    launcher: Launcher,
+    settings: Settings,
+    clauses: list[Clause],
+    counter: Any,
+    sender: Connection,
+    unused: list[Any],
+    core: int | None,
 ) -> None:
+    if core is not None:
+        os.sched_setaffinity(0, {core})
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     launcher.disown()

@@ -82,11 +82,16 @@ class LocalWorker:
         if not self.connection.poll(_STARTUP_SECONDS):
             raise TimeoutError(f"torch was not imported within {_STARTUP_SECONDS} s")
         self._pid: int = self.connection.recv()
+        if sys.platform == "linux":
+            os.sched_setaffinity(self._pid, os.sched_getaffinity(0))  # as if this process had forked it
         self._exit, self._stack, self._output = (folder / f"{self._pid}.{kind}" for kind in ("exit", "stack", "output"))
 
     def record_stack(self) -> None:
         self._signal(signal.SIGUSR1)
         self._await_exit(0.2)
+
+    def pause(self, paused: bool) -> None:
+        self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def end(self) -> Remains:
         self._signal(signal.SIGKILL)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ..errors import CannotRun, Failure, RankFailed
 from .launcher import Launcher, Placement, Remains, Worker
-from .local import LocalLauncher
+from .local import LocalLauncher, LocalWorker
 
 Result = TypeVar("Result")
 
@@ -69,8 +69,15 @@ class World:
             except RankFailed as error:
                 raise CannotRun(f"the hardware could not be examined: {error}") from None
 
+    def pause(self, paused: bool) -> None:
+        """Local workers only. An idle process group still polls its sockets a hundred times a second."""
+        for worker in self._workers.values():
+            if isinstance(worker, LocalWorker):
+                worker.pause(paused)
+
     def close(self) -> None:
         """Workers get a moment to leave by themselves, which lets a coverage tool in them save its data."""
+        self.pause(False)
         for worker in self._workers.values():
             with contextlib.suppress(OSError):
                 worker.connection.send_bytes(b"")

@@ -15,14 +15,18 @@ class Worlds:
         self._launcher, self._placement = launcher, placement or Placement()
         self._apart = isinstance(launcher, LocalLauncher) and self._placement.device == "cpu"
         self._worlds: dict[int | None, World] = {}
+        self._awake: int | None = None
 
     def of(self, size: int) -> World:
         key = size if self._apart else None
-        if key == 1:  # the clauses on ranks come first, and an idle process group still polls its sockets
-            for other in self._worlds.keys() - {1}:
-                self._worlds.pop(other).close()
         if key not in self._worlds:
             self._worlds[key] = World(self._launcher, self._placement)
+        if key != self._awake:
+            self._awake = key
+            for other, world in self._worlds.items():
+                if key == 1 and other != 1:  # the clauses on ranks come first, so their memory can go
+                    world.close()
+                world.pause(other != key)
         return self._worlds[key]
 
     def close(self) -> None:
