@@ -77,10 +77,13 @@ class Space:
     each: int = 2
     background: Container[str] = ()
 
+    def strategy(self, forced: tuple[str, Any] = _UNFORCED) -> st.SearchStrategy[Case]:
+        return _cases(self, forced)
+
     def sample(self, label: str, factor: int) -> Iterator[Case]:
         for axis, values in self.axes.items():
             for index, value in enumerate(() if axis in self.background else values):
-                yield from _examples(_cases(self, (axis, value)), self.each * factor, f"{label} {axis} {index}")
+                yield from _examples(self.strategy((axis, value)), self.each * factor, f"{label} {axis} {index}")
 
 
 @st.composite
