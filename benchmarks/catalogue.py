@@ -15,7 +15,7 @@ ALGORITHMS = ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop"
 class Workload:
     id: str
     part: str | None  # None suits every implementation
-    builder: str  # in `workloads`; takes the settings and `arguments`, and returns a `Contest`
+    builder: str  # in `workloads`; takes the settings and `arguments`, and returns a `Lineup`
     arguments: tuple[object, ...] = ()
     against: str = BASELINE  # the contender that targets and limits refer to
     time_target: float | None = None

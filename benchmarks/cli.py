@@ -12,8 +12,8 @@ from conformance.errors import CannotRun, RankFailed, UsageError
 
 from . import catalogue, plot, report, workers
 from .catalogue import Workload
-from .contest import Settings
 from .figures import Figure, figures_of, limits_for
+from .lineup import BenchSettings
 
 PASSED, FAILED, BAD_USAGE, INCOMPLETE = range(4)
 RESULTS, PLOT = "results.json", "ratios.png"
@@ -21,7 +21,7 @@ RESULTS, PLOT = "results.json", "ratios.png"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    settings = Settings(options.impl, options.device, options.out, options.tiny, options.rounds, options.timeout)
+    settings = BenchSettings(options.impl, options.device, options.out, options.tiny, options.rounds, options.timeout)
     try:
         chosen = catalogue.select(options.only, options.slow)
         found = workers.survey(settings)
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INCOMPLETE
 
 
-def _run(workloads: list[Workload], settings: Settings, found: workers.Survey, limits: dict[str, float]) -> int:
+def _run(workloads: list[Workload], settings: BenchSettings, found: workers.Survey, limits: dict[str, float]) -> int:
     hardware = workers.hardware(found)
     machine = ", ".join(found.cards) or f"{hardware['processor']}, {hardware['cores']} cores"
     title = f"{Path(settings.impl).name} on {machine}, torch {found.torch}{' (tiny sizes)' if settings.tiny else ''}"

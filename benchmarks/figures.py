@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from conformance.errors import UsageError
 
 from .catalogue import OWN, Workload
-from .contest import Measurement
+from .lineup import Measurement
 
 
 @dataclass(frozen=True)

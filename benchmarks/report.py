@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from .catalogue import OWN, Workload
-from .contest import Measurement
 from .figures import Figure, Ratio, time_ratios
+from .lineup import Measurement
 
 HEADING = f"{'':<20}{'contender':<16}{'median':>13}{'peak memory':>14}   implementation / contender [95% interval]"
 

@@ -14,7 +14,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from conformance.errors import CannotRun
 
-from .contest import Call
+from .lineup import Call
 
 # The session must take nothing from the user's pytest set-up, and leave the worker's streams and signals alone.
 _ISOLATED = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}

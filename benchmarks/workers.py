@@ -12,7 +12,7 @@ from conformance.implementation import claimed_parts, load
 from conformance.ranks import run_on_ranks
 
 from .catalogue import Workload
-from .contest import Measurement, Settings
+from .lineup import BenchSettings, Measurement
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Survey:
     cards: list[str]
 
 
-def survey(settings: Settings) -> Survey:
+def survey(settings: BenchSettings) -> Survey:
     try:
         (found,) = run_on_ranks(partial(_survey, settings), world_size=1, timeout=max(settings.timeout, 60))
     except (RankFailed, UsageError) as error:
@@ -42,7 +42,7 @@ def hardware(found: Survey) -> dict[str, object]:
     }
 
 
-def run(workload: Workload, settings: Settings, found: Survey) -> Measurement:
+def run(workload: Workload, settings: BenchSettings, found: Survey) -> Measurement:
     """A step is done when its slowest rank is, and needs the memory of its largest."""
     if settings.device == "cuda" and len(found.cards) < workload.world_size:
         raise CannotRun(f"it needs {workload.world_size} cards, and there is {len(found.cards)}")
@@ -60,7 +60,7 @@ def _processor() -> str:
     return cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
 
 
-def _survey(settings: Settings) -> Survey:
+def _survey(settings: BenchSettings) -> Survey:
     import torch
 
     count = torch.cuda.device_count() if settings.device == "cuda" else 0
@@ -68,7 +68,7 @@ def _survey(settings: Settings) -> Survey:
     return Survey(claimed_parts(load(settings.impl)), str(torch.__version__), cards)
 
 
-def _measure(workload: Workload, settings: Settings) -> Measurement:
+def _measure(workload: Workload, settings: BenchSettings) -> Measurement:
     from .measure import measure  # imports torch
 
     return measure(workload, settings)

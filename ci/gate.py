@@ -9,8 +9,10 @@ import os
 import sys
 from pathlib import Path
 
-from conformance import certificate, certify_command, cli
+from conformance import cli
+from conformance.cli import certify
 from conformance.reports import terminal, wording
+from conformance.verdict import certificate
 
 _REFUSED = 3
 
@@ -24,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--summary", type=Path, default=os.environ.get("GITHUB_STEP_SUMMARY"), help="Markdown to append to"
     )
-    certify_command.add_report_argument(parser)
+    certify.add_report_argument(parser)
     return parser
 
 
@@ -42,7 +44,7 @@ def summary(result: certificate.Certificate | None, code: int) -> str:
 
 
 def main(arguments: list[str]) -> int:
-    certify_command.forget_earlier_run(arguments)
+    certify.forget_earlier_run(arguments)
     args, others = _parser().parse_known_args(arguments)
     chosen = [f"--impl={args.impl}", f"--device={args.device}", f"--report={args.report}"]
     code = cli.main(["certify", *chosen, *(f"--part={part}" for part in args.part), *others])

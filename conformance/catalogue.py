@@ -1,13 +1,16 @@
 """All the clauses, and the selection of some."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from . import functional, named, replicate  # noqa: F401  (importing them registers their clauses)
 from .clause import REGISTERED, Clause
 from .errors import UsageError
-from .implementation import PARTS
+from .implementation import CLAUSE_PREFIXES, PARTS
+
+for _package in CLAUSE_PREFIXES:
+    importlib.import_module(f"conformance.{_package}.clauses")  # which registers them
 
 CLAUSES: dict[str, Clause] = {
     clause.id: clause

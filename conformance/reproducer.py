@@ -9,13 +9,13 @@ from typing import Any
 
 from . import catalogue, implementation
 from .case import from_data, to_data
-from .certificate import printable
 from .clause import Clause
 from .errors import CannotRun, Inapplicable, UsageError
-from .examiner import Examiner, Outcome, Trial
 from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
-from .settings import Settings
+from .runner.clause_runner import ClauseRunner, Outcome, Trial
+from .runner.settings import Settings
+from .verdict.certificate import printable
 
 FORMAT = 1
 
@@ -72,8 +72,8 @@ def replay(
         clause = catalogue.find(clause_id)
         trials = [Trial(from_data(type(clause.pinned[0]), one["case"]), one["world_size"]) for one in cases]
         with LocalLauncher() as launcher, contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
-            examiner = Examiner(worlds, settings)
-            failure = next(filter(None, (examiner.attempt(clause, trial) for trial in trials)), None)
+            runner = ClauseRunner(worlds, settings)
+            failure = next(filter(None, (runner.attempt(clause, trial) for trial in trials)), None)
     except (UsageError, CannotRun, Inapplicable) as error:
         print(printable(f"{clause_id} could not be checked: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from conformance.functional.cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
-from conformance.functional.stepping import BUSY
+from conformance.functional.clauses.stepping import BUSY
 
 from .space import Choose, Space
 

@@ -7,7 +7,7 @@ from hypothesis import configuration
 from hypothesis.internal.conjecture import providers
 
 from conformance.case import Case
-from conformance.settings import Settings
+from conformance.runner.settings import Settings
 
 from . import functional, named, replicate
 from .space import Space

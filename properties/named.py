@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from conformance.named import construction, loading, protocol, refusals, shards
+from conformance.named.clauses import construction, loading, protocol, refusals, shards
 from conformance.named.optimizers import WRAPPED
 
 from . import programs as draw

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from conformance.named import loading
 from conformance.named.cases import LOOK, STEP, Op, Param, Program, Shard, Sharded, Shards
+from conformance.named.clauses import loading
 from conformance.named.optimizers import WRAPPED, Wrapped
 
 from .space import Choose

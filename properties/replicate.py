@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance.replicate import gradients, synchronisation
 from conformance.replicate.cases import Block, Pass, Training
-from conformance.replicate.contest import GROUPINGS
+from conformance.replicate.clauses import gradients, synchronisation
+from conformance.replicate.judge import GROUPINGS
 from conformance.replicate.models import USAGE
 
 from .space import Choose, Space

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from conformance.clause import Clause
-from conformance.examiner import Examiner, Outcome
+from conformance.runner.clause_runner import ClauseRunner, Outcome
 from properties.generation import generated_cases, isolate_hypothesis
 
 
-def test_clause(clause: Clause, examiner: Examiner, report: Callable[[Outcome], None]) -> None:
+def test_clause(clause: Clause, runner: ClauseRunner, report: Callable[[Outcome], None]) -> None:
     isolate_hypothesis()
-    outcome = examiner.examine(clause, generated_cases(clause.id, examiner.settings))
+    outcome = runner.run(clause, generated_cases(clause.id, runner.settings))
     report(outcome)
     assert outcome.failure is None, outcome.failure
     assert not outcome.not_run, outcome.not_run

@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance import certificate, implementation
+from conformance import implementation
 from conformance.clause import Clause
 from conformance.errors import UsageError
-from conformance.examiner import Examiner
-from conformance.known_failures import read as read_known_failures
 from conformance.ranks import Worlds
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
 from conformance.reports import terminal, wording
-from conformance.selection import choose
-from conformance.settings import PROFILES, Settings
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.selection import choose
+from conformance.runner.settings import PROFILES, Settings
+from conformance.verdict import certificate
+from conformance.verdict.known_failures import read as read_known_failures
 
 from .generation import generated_cases
 
@@ -47,14 +48,14 @@ def clause_tests(
     _, clauses = choose(shared_launcher(), settings)
 
     @cache
-    def examiner() -> Examiner:
+    def runner() -> ClauseRunner:
         worlds = Worlds(shared_launcher(), settings.placement)
         atexit.register(worlds.close)
-        return Examiner(worlds, settings)
+        return ClauseRunner(worlds, settings)
 
     @pytest.mark.parametrize("clause", clauses, ids=[clause.id for clause in clauses])
     def test(clause: Clause) -> None:
-        outcome = examiner().examine(clause, generated_cases(clause.id, settings))
+        outcome = runner().run(clause, generated_cases(clause.id, settings))
         entry = certificate.clause_entry(clause, outcome, known.get(clause.id), all_cases=profile != "quick")
         if entry["status"] == "known-failure":
             pytest.xfail(entry["known_failure"])

@@ -11,9 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from conformance import certificate
 from conformance.errors import UsageError
 from conformance.implementation import ADAPTERS, PARTS, ROOT, bundled
+from conformance.verdict import certificate
 
 BEGIN, END = "<!-- matrix -->\n", "<!-- end of matrix -->\n"
 GOOD_VERDICTS = ("certified", "known-failures")

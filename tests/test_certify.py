@@ -107,7 +107,7 @@ def test_the_users_pytest_set_up_and_packages_have_no_effect(certify, tmp_path):
     assert {path.name for path in set(tmp_path.iterdir()) - before} <= {"torchcert-report", "__pycache__"}
 
 
-def test_the_certificate_does_not_depend_on_the_number_of_lanes(certify):
+def test_the_certificate_does_not_depend_on_the_number_of_jobs(certify):
     def essence(jobs):
         clauses = certify("--only=named.groups.[fg]*", "--only=named.shards.count", f"--jobs={jobs}").clauses
         return {id: clause | {"seconds": 0} for id, clause in clauses.items()}

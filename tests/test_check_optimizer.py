@@ -12,7 +12,7 @@ import numpy
 import pytest
 import torch
 
-from conformance.checks import optimizer_command
+from conformance.cli import optimizer as optimizer_command
 from conformance.errors import CannotRun, UsageError
 from torchcert import check_optimizer
 
@@ -262,5 +262,5 @@ def test_command_refuses_a_malformed_option(option):
 
 
 def test_command_imports_no_torch():
-    code = "import sys, conformance.checks.optimizer_command; assert 'torch' not in sys.modules"
+    code = "import sys, conformance.cli; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=os.path.dirname(os.path.dirname(__file__)))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from conformance import expect
+from conformance.compare import expect
 from conformance.errors import Mismatch
 
 ONE = torch.ones(2)

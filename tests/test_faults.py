@@ -7,12 +7,12 @@ import random
 import pytest
 
 from conformance import catalogue
-from conformance.examiner import Examiner
 from conformance.functional.cases import Trajectory, Weight
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
 from conformance.replicate.cases import Block, Pass, Training
-from conformance.settings import Settings
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.settings import Settings
 
 from .conftest import write
 from .faults.catalogue import FAULTS
@@ -36,7 +36,7 @@ def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
 def explained(impl, clause_id, case):
     clause = dataclasses.replace(catalogue.CLAUSES[clause_id], pinned=[case])
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        return Examiner(worlds, Settings(impl, profile="deep", world_sizes=(3,))).examine(clause)
+        return ClauseRunner(worlds, Settings(impl, profile="deep", world_sizes=(3,))).run(clause)
 
 
 def test_a_numeric_failure_shrinks_to_what_matters(tmp_path):
@@ -65,8 +65,8 @@ def test_a_fault_that_needs_an_earlier_case_keeps_it(tmp_path):
             return reference.NamedOptimizer(*args, **kwargs) if len(built) == 1 else None
     """
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        examiner = Examiner(worlds, Settings(str(write(tmp_path / "mine.py", source))))
-        outcome = examiner.examine(catalogue.CLAUSES["named.construct"])
+        runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source))))
+        outcome = runner.run(catalogue.CLAUSES["named.construct"])
     assert len(outcome.witness) == 2
     assert "did not recur" not in outcome.failure.message
 

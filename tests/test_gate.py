@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from conformance import devices
 from conformance.errors import CannotRun, UsageError
+from conformance.ranks import devices
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
 

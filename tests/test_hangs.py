@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from conformance import catalogue, patience
-from conformance.examiner import Examiner
+from conformance import catalogue
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
-from conformance.settings import Settings
+from conformance.runner import timeouts
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.settings import Settings
 
 from .conftest import write
 
@@ -25,11 +26,11 @@ SPINS = """
     [({}, [0.4, 0.2, 0.1, 0.1]), ({"timeout": 0.3}, [0.3] * 4), ({"known_failures": Path("known.toml")}, [0.4] * 4)],
 )
 def test_the_wait_shrinks_only_once_the_verdict_is_decided(options, waits, tmp_path, monkeypatch):
-    monkeypatch.setattr(patience, "USUAL_TIMEOUT", 0.4)
-    monkeypatch.setattr(patience, "_LEAST_SECONDS", 0.1)
+    monkeypatch.setattr(timeouts, "USUAL_TIMEOUT", 0.4)
+    monkeypatch.setattr(timeouts, "_LEAST_SECONDS", 0.1)
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
         allowed, run = [], worlds.of(1).run
         monkeypatch.setattr(worlds.of(1), "run", lambda *args, **kw: allowed.append(args[2]) or run(*args, **kw))
-        examiner = Examiner(worlds, Settings(str(write(tmp_path / "mine.py", SPINS)), **options))
-        kinds = [examiner.examine(catalogue.CLAUSES["named.step"]).failure.kind for _ in waits]
+        runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", SPINS)), **options))
+        kinds = [runner.run(catalogue.CLAUSES["named.step"]).failure.kind for _ in waits]
     assert (kinds, allowed) == (["hang"] * 4, waits)

@@ -4,10 +4,11 @@ import tomllib
 
 import pytest
 
-from conformance import catalogue, certificate, cli, known_failures
+from conformance import catalogue, cli
 from conformance.errors import Failure, UsageError
-from conformance.examiner import Outcome, Trial
-from conformance.known_failures import Entry
+from conformance.runner.clause_runner import Outcome, Trial
+from conformance.verdict import certificate, known_failures
+from conformance.verdict.known_failures import Entry
 
 from .conftest import ROOT
 

@@ -9,7 +9,7 @@ from conformance import catalogue
 from conformance.case import from_data, to_data
 from conformance.named.optimizers import WRAPPED
 from conformance.replicate.models import LAYERS
-from conformance.settings import Settings
+from conformance.runner.settings import Settings
 from properties.generation import generated_cases, spaces
 
 

@@ -6,7 +6,7 @@ import os
 import torch
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from conformance.gathering import whole
+from conformance.compare.gathering import whole
 from conformance.ranks import Worlds, hardware, run_on_ranks
 from conformance.ranks.world import shared_launcher
 

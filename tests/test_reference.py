@@ -56,7 +56,7 @@ def test_the_oracle_of_the_suite_agrees_with_ddp():
 
         from conformance.replicate import oracle
         from conformance.replicate.cases import Block, Pass, Training
-        from conformance.replicate.contest import Contest
+        from conformance.replicate.judge import Contest
         from conformance.subject import Subject
 
         subject = Subject(reference, torch.device("cpu"), dist.get_rank(), 3)

@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
-from conformance import case, catalogue, certificate, cli
+from conformance import case, catalogue, cli
 from conformance.functional import cases as functional
 from conformance.named import cases as named
 from conformance.replicate import cases as replicate
 from conformance.reports import comparison, html
+from conformance.verdict import certificate
 
 from .conftest import ROOT, write
 

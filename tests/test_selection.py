@@ -4,8 +4,8 @@ import pytest
 
 from conformance.errors import UsageError
 from conformance.ranks.world import shared_launcher
-from conformance.selection import choose
-from conformance.settings import Settings
+from conformance.runner.selection import choose
+from conformance.runner.settings import Settings
 
 from .conftest import write
 

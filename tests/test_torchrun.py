@@ -72,7 +72,7 @@ def test_a_lost_rank_makes_the_run_incomplete(tmp_path):
         import os, pathlib, time, reference
 
         def replicate(module, **options):
-            if os.environ["RANK"] == "1":  # the nursery's parent is the torchrun rank
+            if os.environ["RANK"] == "1":  # the fork server's parent is the torchrun rank
                 os.kill(int(pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]), 9)
                 time.sleep(600)
             return reference.replicate(module, **options)

@@ -1,1 +1,1 @@
-"""What is timed, one module a part. Each builder returns a `Contest`, and runs only in a worker."""
+"""What is timed, one module a part. Each builder returns a `Lineup`, and runs only in a worker."""

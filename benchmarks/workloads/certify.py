@@ -10,10 +10,10 @@ from conformance.errors import CannotRun
 from conformance.implementation import ROOT
 
 from ..catalogue import OWN, UNIT
-from ..contest import Call, Contest, Settings
+from ..lineup import BenchSettings, Call, Lineup
 
 
-def run(settings: Settings, profile: str) -> Contest:
+def run(settings: BenchSettings, profile: str) -> Lineup:
     if find_spec("expecttest") is None:
         raise CannotRun("PyTorch's MultiProcessTestCase needs a package that is missing: pip install expecttest")
     folder = settings.out / f"certificate-{profile}"
@@ -36,7 +36,7 @@ def run(settings: Settings, profile: str) -> Contest:
         facts["verdict"] = issued["verdict"]
         facts.update({key: sum(clause[key] for clause in issued["clauses"]) for key in ("cases", "cases_on_ranks")})
 
-    return Contest({OWN: lambda: certify, UNIT: _unit}, memory=None, facts=facts)
+    return Lineup({OWN: lambda: certify, UNIT: _unit}, memory=None, facts=facts)
 
 
 def _unit() -> Call:

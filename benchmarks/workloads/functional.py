@@ -7,11 +7,11 @@ import torch
 from conformance import implementation
 
 from ..catalogue import BASELINE, OWN, PYTORCH
-from ..contest import Call, Contest, Settings
+from ..lineup import BenchSettings, Call, Lineup
 from .models import transformer_parameters
 
 
-def step(settings: Settings, algorithm: str) -> Contest:
+def step(settings: BenchSettings, algorithm: str) -> Lineup:
     plain = getattr(torch.optim, algorithm)
     options = {"lr": 1e-3, "momentum": 0.9} if algorithm == "SGD" else {"lr": 1e-3}
     # All step the same tensors, so that none is luckier in where they lie in memory.
@@ -22,7 +22,7 @@ def step(settings: Settings, algorithm: str) -> Contest:
         optimizer = implementation.load(spec).functional_optim_map[plain](parameters, **options)
         return partial(optimizer.step, gradients)
 
-    return Contest(
+    return Lineup(
         {
             OWN: partial(functional, settings.impl),
             PYTORCH: partial(functional, "torch"),

@@ -3,14 +3,14 @@
 import torch
 from torch import nn
 
-from ..contest import Settings
+from ..lineup import BenchSettings
 
 
-def vocabulary(settings: Settings) -> int:
+def vocabulary(settings: BenchSettings) -> int:
     return 16 if settings.tiny else 2048
 
 
-def transformer(settings: Settings) -> nn.Module:
+def transformer(settings: BenchSettings) -> nn.Module:
     """4.2 million weights in 51 tensors. A larger one would hide a wrapper's overhead."""
     width, depth = (8, 1) if settings.tiny else (256, 4)
     return nn.Sequential(
@@ -20,11 +20,11 @@ def transformer(settings: Settings) -> nn.Module:
     ).to(settings.device)
 
 
-def transformer_parameters(settings: Settings) -> dict[str, nn.Parameter]:
+def transformer_parameters(settings: BenchSettings) -> dict[str, nn.Parameter]:
     return _with_gradients(dict(transformer(settings).named_parameters()))
 
 
-def many_parameters(settings: Settings, count: int) -> dict[str, nn.Parameter]:
+def many_parameters(settings: BenchSettings, count: int) -> dict[str, nn.Parameter]:
     """Small ones, so that the time goes into bookkeeping rather than copying."""
     return _with_gradients(
         {f"layers.{index}.weight": nn.Parameter(torch.ones(16, device=settings.device)) for index in range(count)}

@@ -10,7 +10,7 @@ from torch.optim import AdamW, Optimizer
 from conformance import implementation
 
 from ..catalogue import BASELINE, LINEAR, OWN, PYTORCH
-from ..contest import Call, Contest, Settings
+from ..lineup import BenchSettings, Call, Lineup
 from .models import many_parameters, transformer_parameters
 
 Operation = Callable[[Optimizer], Call]
@@ -20,25 +20,25 @@ _TINY_SHRINK = 500
 _LONGEST_CALL_SECONDS = 60
 
 
-def step(settings: Settings) -> Contest:
+def step(settings: BenchSettings) -> Lineup:
     # All step the same tensors, so that none is luckier in where they lie in memory.
     parameters = transformer_parameters(settings)
-    return Contest({name: partial(_stepping, spec, parameters) for name, spec in _specs(settings).items()})
+    return Lineup({name: partial(_stepping, spec, parameters) for name, spec in _specs(settings).items()})
 
 
-def load(settings: Settings, count: int) -> Contest:
+def load(settings: BenchSettings, count: int) -> Lineup:
     return _side_by_side(_loading, settings, count)
 
 
-def save(settings: Settings, count: int) -> Contest:
+def save(settings: BenchSettings, count: int) -> Lineup:
     return _side_by_side(_saving, settings, count)
 
 
-def load_growth(settings: Settings) -> Contest:
+def load_growth(settings: BenchSettings) -> Lineup:
     return _growth(_loading, settings)
 
 
-def save_growth(settings: Settings) -> Contest:
+def save_growth(settings: BenchSettings) -> Lineup:
     return _growth(_saving, settings)
 
 
@@ -57,13 +57,13 @@ def _loading(optimizer: Optimizer) -> Call:
     return partial(optimizer.load_state_dict, {**checkpoint, "state": states})
 
 
-def _side_by_side(operation: Operation, settings: Settings, count: int) -> Contest:
+def _side_by_side(operation: Operation, settings: BenchSettings, count: int) -> Lineup:
     count = _scaled(settings, count)
     prepared = {name: _prepared(operation, spec, settings, count) for name, spec in _specs(settings).items()}
     return _contest({name: call for name, (call, _) in prepared.items()}, prepared[BASELINE][1], count)
 
 
-def _growth(operation: Operation, settings: Settings) -> Contest:
+def _growth(operation: Operation, settings: BenchSettings) -> Lineup:
     """One optimizer of many parameters, against ten of a tenth each: 1 is linear, and 10 is quadratic."""
     prepare = partial(_prepared, operation, settings.impl, settings)
     count = _scaled(settings, _MOST_PARAMETERS)
@@ -75,12 +75,12 @@ def _growth(operation: Operation, settings: Settings) -> Contest:
     return _contest({OWN: whole, LINEAR: lambda: [tenth() for tenth in tenths]}, state_bytes, count)
 
 
-def _contest(calls: dict[str, Call], state_bytes: int, count: int) -> Contest:
+def _contest(calls: dict[str, Call], state_bytes: int, count: int) -> Lineup:
     ready = {name: partial(calls.__getitem__, name) for name in calls}
-    return Contest(dict(ready), "call", state_bytes, {"parameters": count})
+    return Lineup(dict(ready), "call", state_bytes, {"parameters": count})
 
 
-def _prepared(operation: Operation, spec: str | None, settings: Settings, count: int) -> tuple[Call, int]:
+def _prepared(operation: Operation, spec: str | None, settings: BenchSettings, count: int) -> tuple[Call, int]:
     """The call on an optimizer that has state, and the bytes of that state."""
     optimizer = _optimizer(spec, many_parameters(settings, count))
     optimizer.step()
@@ -93,9 +93,9 @@ def _optimizer(spec: str | None, parameters: dict[str, nn.Parameter]) -> Optimiz
     return implementation.load(spec).NamedOptimizer(parameters, AdamW, lr=1e-3)
 
 
-def _specs(settings: Settings) -> dict[str, str | None]:
+def _specs(settings: BenchSettings) -> dict[str, str | None]:
     return {OWN: settings.impl, PYTORCH: "torch", BASELINE: None}
 
 
-def _scaled(settings: Settings, count: int) -> int:
+def _scaled(settings: BenchSettings, count: int) -> int:
     return count // _TINY_SHRINK if settings.tiny else count

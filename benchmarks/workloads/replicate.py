@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 from conformance import implementation
 
 from ..catalogue import BASELINE, OWN, PYTORCH
-from ..contest import Call, Contest, Settings
+from ..lineup import BenchSettings, Call, Lineup
 from .models import transformer, vocabulary
 
 
-def step(settings: Settings) -> Contest:
+def step(settings: BenchSettings) -> Lineup:
     tokens = torch.randint(vocabulary(settings), (2, 32), device=settings.device)
 
     def training(parallelise: Callable[[nn.Module], nn.Module]) -> Call:
@@ -31,7 +31,7 @@ def step(settings: Settings) -> Contest:
         return train
 
     training(lambda model: model)()  # or the first contender is charged for cuBLAS's workspace
-    return Contest(
+    return Lineup(
         {
             OWN: partial(training, implementation.load(settings.impl).replicate),
             PYTORCH: partial(training, implementation.load("torch").replicate),

@@ -11,7 +11,7 @@ from .workers import Result, Workers, describe, require_count
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from .twins import Twins
+    from .model_judge import ModelJudge
 
 
 def check_model(
@@ -37,14 +37,14 @@ def check_model(
     _require_functions(build_model=build_model, build_batch=build_batch, loss=loss, wrap=wrap)
     require_count("world_size", world_size, 2)
     require_count("steps", steps, 1)
-    with Workers["Twins"](world_size, device, timeout) as workers:
-        workers.create(partial(_twins, build_model, build_batch, loss, wrap, dict(ddp_options or {})))
-        _trusted(workers, "setting up", lambda twins: twins.build())
-        _judged(workers, "wrapping the model", lambda twins: twins.wrap())
+    with Workers["ModelJudge"](world_size, device, timeout) as workers:
+        workers.create(partial(_judge, build_model, build_batch, loss, wrap, dict(ddp_options or {})))
+        _trusted(workers, "setting up", lambda judge: judge.build())
+        _judged(workers, "wrapping the model", lambda judge: judge.wrap())
         doubts = []
         for step in range(1, steps + 1):
-            doubts.append(_trusted(workers, f"step {step}", lambda twins: twins.step_ddp()))
-            by_rank = _judged(workers, f"step {step}", lambda twins: twins.step_wrapped())
+            doubts.append(_trusted(workers, f"step {step}", lambda judge: judge.step_ddp()))
+            by_rank = _judged(workers, f"step {step}", lambda judge: judge.step_wrapped())
             # Causes before effects: one rank's wrong weights or buffers make the gradients of all ranks wrong.
             for differences in zip(*by_rank, strict=True):
                 if ranks := [rank for rank, difference in enumerate(differences) if difference]:
@@ -55,7 +55,7 @@ def check_model(
         warnings.warn(next(filter(None, doubts)), stacklevel=2)
 
 
-def _trusted(workers: "Workers[Twins]", when: str, function: Callable[["Twins"], Result]) -> Result:
+def _trusted(workers: "Workers[ModelJudge]", when: str, function: Callable[["ModelJudge"], Result]) -> Result:
     try:
         return workers.call(function)[0]
     except RankFailed as error:
@@ -64,7 +64,7 @@ def _trusted(workers: "Workers[Twins]", when: str, function: Callable[["Twins"],
     raise kind(f"plain DDP cannot train this model: {when}, rank {failure.rank}: {describe(failure)}")
 
 
-def _judged(workers: "Workers[Twins]", when: str, function: Callable[["Twins"], Result]) -> list[Result]:
+def _judged(workers: "Workers[ModelJudge]", when: str, function: Callable[["ModelJudge"], Result]) -> list[Result]:
     __tracebackhide__ = True
     try:
         return workers.call(function)
@@ -80,7 +80,7 @@ def _require_functions(**functions: object) -> None:
             raise UsageError(f"{name} is a {type(function).__name__} object: pass a function")
 
 
-def _twins(*arguments: Any) -> "Twins":
-    from .twins import Twins  # torch is for the workers alone
+def _judge(*arguments: Any) -> "ModelJudge":
+    from .model_judge import ModelJudge  # torch is for the workers alone
 
-    return Twins(*arguments)
+    return ModelJudge(*arguments)

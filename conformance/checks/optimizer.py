@@ -10,7 +10,7 @@ from .finding import Finding, verdict
 from .workers import Workers, describe, require_count
 
 if TYPE_CHECKING:
-    from .resume import Trial
+    from .optimizer_judge import OptimizerJudge
 
 Target = str | Callable[..., Any]
 
@@ -36,7 +36,7 @@ def check_optimizer(
     Raises `AssertionError` on a fault, `CannotRun` where it cannot be judged, and `UsageError` for bad arguments.
     """
     __tracebackhide__ = True
-    with Workers["Trial"](1, device, timeout) as workers:
+    with Workers["OptimizerJudge"](1, device, timeout) as workers:
         findings = list(examine(workers, optimizer, options, dtypes, steps))
     report = "\n".join([f"{name_of(optimizer)}: {verdict(findings)}", *map(str, findings)])
     if verdict(findings) != "passed":
@@ -46,7 +46,7 @@ def check_optimizer(
 
 
 def examine(
-    workers: "Workers[Trial]",
+    workers: "Workers[OptimizerJudge]",
     optimizer: Target,
     options: Mapping[str, Any],
     dtypes: Sequence[object] = DTYPES,
@@ -56,13 +56,13 @@ def examine(
     _require_target(optimizer)
     require_count("steps", steps, 4)
     for dtype in _dtype_names(dtypes):
-        workers.create(partial(_trial, optimizer, dict(options), dtype, steps))
+        workers.create(partial(_judge, optimizer, dict(options), dtype, steps))
         try:
-            (obstacle,) = workers.call(lambda trial: trial.rehearse())
+            (obstacle,) = workers.call(lambda judge: judge.rehearse())
         except RankFailed as error:
             obstacle = Finding(dtype, "incomplete", f"the uninterrupted run broke down: {describe(error.failure)}")
         try:
-            yield obstacle or workers.call(lambda trial: trial.judge())[0]
+            yield obstacle or workers.call(lambda judge: judge.judge())[0]
         except RankFailed as error:
             reason = f"saving and resuming broke down: {describe(error.failure)}"
             yield Finding(dtype, "failed", reason, symptom=error.failure.kind)
@@ -90,7 +90,7 @@ def _dtype_names(dtypes: Sequence[object]) -> list[str]:
     return names
 
 
-def _trial(optimizer: Target, options: dict[str, Any], dtype: str, steps: int) -> "Trial":
-    from .resume import Trial  # torch is for the worker alone
+def _judge(optimizer: Target, options: dict[str, Any], dtype: str, steps: int) -> "OptimizerJudge":
+    from .optimizer_judge import OptimizerJudge  # torch is for the worker alone
 
-    return Trial(optimizer, options, dtype, steps)
+    return OptimizerJudge(optimizer, options, dtype, steps)

@@ -1,3 +1,1 @@
-"""The clauses of the part `functional`."""
-
-from . import contract, registry, stepping  # noqa: F401
+"""The part `functional`: its cases, its judge and its clauses."""

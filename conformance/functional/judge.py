@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import expect
+from ..compare import expect
 from ..errors import Inapplicable
 from ..subject import Subject, in_one_buffer, trusted
 from .cases import Trajectory, Weight

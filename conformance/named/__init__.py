@@ -1,3 +1,1 @@
-"""The clauses of the part `named_optimizer`."""
-
-from . import construction, distributed, loading, protocol, refusals, shards  # noqa: F401
+"""The part `named_optimizer`: its cases, its judge and its clauses."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import lr_scheduler
 
-from .. import expect
+from ..compare import expect
 from ..errors import Inapplicable
 from ..subject import Subject, in_one_buffer
 from .cases import Param, Program

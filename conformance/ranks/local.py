@@ -19,7 +19,7 @@ from .launcher import Remains, Rendezvous
 # Our own root comes first only while our packages are found, so that it cannot hide one of the user's.
 _BOOT = (
     "import gc, sys; gc.disable(); sys.path.insert(0, sys.argv[3]); "
-    "import conformance.ranks.nursery as nursery, reference; del sys.path[0]; nursery.main()"
+    "import conformance.ranks.fork_server as server, reference; del sys.path[0]; server.main()"
 )
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -32,15 +32,15 @@ _TAIL_BYTES = 3000
 
 
 class LocalLauncher:
-    """Owns one nursery. Processes forked from its owner may use it too."""
+    """Owns one fork server. Processes forked from its owner may use it too."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
-        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "nursery.log").open("w") as log:
+        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("w") as log:
             with contextlib.chdir(self.folder):  # a socket's path may be only about 100 bytes long
                 listener.bind("socket")
             listener.listen(64)
-            self._nursery = subprocess.Popen(
+            self._server = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, str(self.folder), str(listener.fileno()), str(ROOT)],
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -54,18 +54,18 @@ class LocalLauncher:
         try:
             return LocalWorker(self.folder, rank)
         except (OSError, EOFError) as error:
-            raise CannotRun(f"no worker could be started: {error!r}\n{_tail(self.folder / 'nursery.log')}") from None
+            raise CannotRun(f"no worker could be started: {error!r}\n{_tail(self.folder / 'server.log')}") from None
 
     def rendezvous(self) -> Rendezvous:
         return Rendezvous(str(self.folder / f"{uuid.uuid4().hex}.store"))
 
     def disown(self) -> None:
-        assert self._nursery.stdin is not None
-        self._nursery.stdin.close()
+        assert self._server.stdin is not None
+        self._server.stdin.close()
 
     def close(self) -> None:
         self.disown()
-        self._nursery.wait()
+        self._server.wait()
 
     def __enter__(self) -> "LocalLauncher":
         return self

@@ -187,7 +187,7 @@ def _show(remains: Remains) -> str:
 
 @cache
 def shared_launcher() -> LocalLauncher:
-    """One nursery for all the calls that a user's process makes."""
+    """One fork server for all the calls that a user's process makes."""
     launcher = LocalLauncher()
     atexit.register(launcher.close)
     return launcher

@@ -1,4 +1,4 @@
-"""The worlds on which one examiner runs cases of changing sizes."""
+"""The worlds on which one runner runs cases of changing sizes."""
 
 from .launcher import Launcher, Placement
 from .local import LocalLauncher

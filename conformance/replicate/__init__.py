@@ -1,3 +1,1 @@
-"""The clauses of the part `replicate`."""
-
-from . import composition, gradients, interface, synchronisation  # noqa: F401
+"""The part `replicate`: its cases, its judge and its clauses."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..gathering import whole
+from ..compare.gathering import whole
 
 Observation = dict[str, tuple[Tensor, Tensor | None]]
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 import reference
 
-from .. import expect
+from ..compare import expect
 from ..subject import Subject
 from . import models
 from .cases import Training
-from .contest import Contest, shrink_weights
+from .judge import Contest, shrink_weights
 from .models import Model, Moment
 
 _MULTIPLE = 4  # of the round-off that DDP shows
@@ -59,7 +59,7 @@ def round_off(found: Tensor | None, exact: Tensor | None, most_ulps: float = _MO
 
 
 def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]]:
-    """For each pass, when the weights move as `Runner` moves them."""
+    """For each pass, when the weights move as `ReplicaLoop` moves them."""
     return [
         {name: expect.snapshot(param.grad) for name, param in model.named_parameters()}
         for model in course(subject, case, lambda model: lambda: shrink_weights(model))

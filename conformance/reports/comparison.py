@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..certificate import Certificate, printable
+from ..verdict.certificate import Certificate, printable
 
 _FACTS = ("verdict", "level", "profile", "seed", "device", "backend", "world_sizes", "launcher", "parts", "narrowed")
 _NESTED = ("implementation", "versions", "hardware")

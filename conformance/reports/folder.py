@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from .. import certificate
 from ..errors import UsageError
 from ..implementation import CLAUSE_PREFIXES
+from ..verdict import certificate
 from . import html, junit
 
 _FILES = (certificate.FILE, "junit.xml", "report.html")

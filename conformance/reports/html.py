@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ..certificate import Certificate
+from ..verdict.certificate import Certificate
 from . import wording
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 620, 14, 180

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ..certificate import Certificate
+from ..verdict.certificate import Certificate
 from . import terminal, wording
 
 

@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ..certificate import Certificate, printable
+from ..verdict.certificate import Certificate, printable
 from . import wording
 
 _MOST_LINES = 14

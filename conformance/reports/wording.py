@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ..certificate import Certificate
+from ..verdict.certificate import Certificate
 
 STATUSES = ("passed", "failed", "known-failure", "not-run")
 STALE = "it is listed as a known failure, but passed all of its cases: remove the entry"

@@ -3,10 +3,10 @@
 import contextlib
 from functools import cache
 
-from conformance.examiner import Examiner
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
-from conformance.settings import Settings
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.settings import Settings
 from properties.generation import generated_cases
 
 
@@ -22,9 +22,9 @@ def _lazily(clause_id):
 def first_failure(impl, clauses, timeout=None, generated=True):
     """The outcome of the first of `clauses` that fails, or None."""
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        examiner = Examiner(worlds, Settings(impl, timeout=timeout))
+        runner = ClauseRunner(worlds, Settings(impl, timeout=timeout))
         for clause in clauses:
-            outcome = examiner.examine(clause, _lazily(clause.id) if generated else (), explain=False)
+            outcome = runner.run(clause, _lazily(clause.id) if generated else (), explain=False)
             if outcome.failure:
                 return outcome
             if outcome.not_run:

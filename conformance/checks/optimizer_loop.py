@@ -1,0 +1,168 @@
+"""A small training run that any optimizer can be put into, in one of several ways."""
+
+import inspect
+import io
+import itertools
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from ..compare import inventory
+from ..compare.inventory import Inventory
+from ..ranks import hardware
+from ..training.seeds import seed_everything
+
+_WIDTH = 64  # in bfloat16, a slightly wrong update moves only a few weights in thousands
+
+
+@dataclass(frozen=True)
+class Concessions:
+    """The concessions that an optimizer needs. With none it gets two groups, a scheduler and a bare `step()`."""
+
+    closure: bool = False
+    create_graph: bool = False
+    sparse: bool = False
+    matrices_only: bool = False
+    one_group: bool = False
+    no_scheduler: bool = False
+
+    def __str__(self) -> str:
+        words = [
+            "one group" if self.one_group else "two groups",
+            "no scheduler" if self.no_scheduler else "a scheduler",
+        ]
+        extras = ("a closure", "create_graph=True", "sparse gradients", "2-D parameters only")
+        return ", ".join([*words, *itertools.compress(extras, astuple(self))])
+
+
+def concessions_to_try() -> list[Concessions]:
+    """Those with the fewest concessions first."""
+    choices = sorted(itertools.product((True, False), repeat=len(astuple(Concessions()))), key=sum)
+    return [
+        concessions
+        for concessions in itertools.starmap(Concessions, choices)
+        if not (concessions.sparse and concessions.create_graph)
+    ]
+
+
+class Network(nn.Module):
+    """Not linear, so that second-order methods see a Hessian that is not diagonal."""
+
+    def __init__(self, matrices_only: bool) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(_WIDTH, _WIDTH, bias=not matrices_only)
+        shape = (8, _WIDTH) if matrices_only else (8, _WIDTH // 4, 2, 2)
+        self.head = nn.ParameterDict({"weight": nn.Parameter(torch.randn(shape) / 8)})
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.hidden(inputs).tanh() @ self.head["weight"].flatten(1).T
+
+
+class OptimizerLoop:
+    """A fresh model, optimizer and scheduler, as after a restart."""
+
+    def __init__(self, build: Callable[..., Any], concessions: Concessions, dtype: str, weights: Any = None) -> None:
+        seed_everything("start")
+        self.concessions = concessions
+        self.model = Network(concessions.matrices_only).to(hardware.current_device(), getattr(torch, dtype))
+        # Before, for constructors that copy the weights. After, for those that change them.
+        self._load_weights(weights)
+        self.optimizer = build(self.model if _takes_model(build) else self._groups())
+        self._load_weights(weights)
+        self.scheduler: LambdaLR | None = None
+
+    def start_scheduler(self) -> None:
+        if not self.concessions.no_scheduler:
+            groups = range(len(self.optimizer.param_groups))
+            self.scheduler = LambdaLR(self.optimizer, [_schedule(group) for group in groups])
+
+    def step(self, number: int) -> None:
+        seed_everything("step", number)
+        inputs = torch.randn(32, _WIDTH).to(self.model.hidden.weight)
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            getattr(self.optimizer, "zero_grad", self.model.zero_grad)()
+            loss = nn.functional.cross_entropy(self.model(inputs), inputs[:, :8].argmax(dim=1))
+            backward = getattr(self.optimizer, "backward", Tensor.backward)  # one that scales the loss has its own
+            backward(loss, **{"create_graph": True} if self.concessions.create_graph else {})
+            for param in self.model.parameters():
+                if self.concessions.sparse and param.grad is not None:
+                    param.grad = param.grad.to_sparse(1)
+            return loss
+
+        closure()  # sharpness-aware methods want gradients as well as a closure
+        self.optimizer.step(*[closure] if self.concessions.closure else [])
+        if self.scheduler:
+            self.scheduler.step()
+
+    @property
+    def has_modes(self) -> bool:
+        """Schedule-free optimizers step in `train` mode, and are saved in `eval` mode."""
+        return all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+
+    def switch(self, mode: str) -> None:
+        if self.has_modes:
+            getattr(self.optimizer, mode)()
+
+    def save(self) -> bytes:
+        parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+        checkpoint = {name: part.state_dict() for name, part in parts.items() if part is not None}
+        rates = [group["lr"] for group in self.optimizer.param_groups] if self.scheduler else []
+        torch.save({**checkpoint, "rates": rates}, file := io.BytesIO())
+        return file.getvalue()
+
+    @classmethod
+    def resumed(
+        cls, build: Callable[..., Any], concessions: Concessions, dtype: str, saved: bytes, load: bool
+    ) -> "OptimizerLoop":
+        checkpoint = torch.load(io.BytesIO(saved), weights_only=False)
+        loop = cls(build, concessions, dtype, checkpoint["model"])
+        loop.start_scheduler()  # first, since it overwrites the rates
+        if load:
+            loop.optimizer.load_state_dict(checkpoint["optimizer"])
+        if loop.scheduler:
+            loop.scheduler.load_state_dict(checkpoint["scheduler"])
+            # Without its rates the control would always differ, and prove nothing about the state.
+            for group, rate in () if load else zip(loop.optimizer.param_groups, checkpoint["rates"], strict=True):
+                group["lr"] = rate
+        return loop
+
+    def weights(self) -> Inventory:
+        return {f"the weight {name}": param.detach().clone() for name, param in self.model.named_parameters()}
+
+    def saved_state(self) -> Inventory:
+        return inventory.take("state_dict()", self.optimizer.state_dict(), self.model)
+
+    def live_state(self) -> Inventory:
+        """All that the optimizer holds, saved or not. Some keep a part of it on the parameters."""
+        found = inventory.take("optimizer", self.optimizer, self.model)
+        for name, param in self.model.named_parameters():
+            for attribute, value in vars(param).items():
+                found |= inventory.take(f"parameter[{name}].{attribute}", value, self.model)
+        return found
+
+    def _groups(self) -> list[Any]:
+        if self.concessions.one_group:
+            return list(self.model.parameters())
+        return [{"params": list(layer.parameters())} for layer in self.model.children()]
+
+    def _load_weights(self, weights: Any) -> None:
+        if weights is not None:
+            self.model.load_state_dict(weights)
+
+
+def _schedule(group: int) -> Callable[[int], float]:
+    """Another rate for each group and each step."""
+    return lambda step: 1 / (1 + group + step / 10)
+
+
+def _takes_model(build: Callable[..., Any]) -> bool:
+    try:
+        return next(iter(inspect.signature(build).parameters), None) == "model"
+    except ValueError:  # an option that it does not know, which the call itself reports better
+        return False

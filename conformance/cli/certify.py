@@ -1,0 +1,116 @@
+"""`torchcert certify`: its options, and the choice of launcher."""
+
+import argparse
+import gc
+import os
+import secrets
+import signal
+from pathlib import Path
+
+from ..errors import UsageError
+from ..implementation import PARTS, bundled
+from ..ranks import LocalLauncher, torchrun
+from ..ranks.launcher import Placement
+from ..reports import folder
+from ..runner.settings import LARGEST_NEEDED, PROFILES, USUAL_TIMEOUT, USUAL_WORLD_SIZES, Settings
+
+_MOST_JOBS = 8
+
+
+def add_report_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report", type=Path, default=Settings.report, metavar="FOLDER", help="for the reports (default: %(default)s)"
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--impl", default="reference", help=f"a .py path, a module, or one of {', '.join(bundled())}")
+    add("--part", action="append", choices=list(PARTS), default=[], help="repeatable (default: all that it claims)")
+    add("--level", choices=("core", "strict"), default="strict", help="strict includes core (default: strict)")
+    add("--only", action="append", default=[], metavar="GLOB", help="clause ids, as 'named.load.*'; repeatable")
+    add("--profile", choices=PROFILES, default="certify", help="pinned cases; plus generated ones (default); many more")
+    add("--seed", type=int, help="for generated cases (default: 0, and a fresh one for deep)")
+    add("--timeout", type=_positive, metavar="SECONDS", help=f"for one case (default: {USUAL_TIMEOUT:.0f})")
+    add("--device", default="cpu", help="cpu (default), cuda, or another accelerator type")
+    add("--backend", help="of torch.distributed (default: the device's usual)")
+    add("--world-size", type=_sizes, metavar="N,N", help="caps the run (default: 2,3, and 4 where a case needs it)")
+    add("--share-devices", action="store_true", help="let ranks share a card if there are too few")
+    add("--jobs", type=_count, help=f"clauses side by side (default: one a core up to {_MOST_JOBS}; 1 on a card)")
+    add("--known-failures", type=Path, metavar="FILE", help="a TOML file of clause ids, each with a reason")
+    add_report_argument(parser)
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds above 0 and below a million")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    if not all(size.strip().isdecimal() and int(size) >= 2 for size in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of world sizes of at least 2, as 2,3")
+    return tuple(sorted(set(map(int, text.split(",")))))
+
+
+def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Settings:
+    sizes, most = (args.world_size, max(args.world_size)) if args.world_size else (USUAL_WORLD_SIZES, LARGEST_NEEDED)
+    if job_size is not None:
+        if job_size < (most if args.world_size else 2):
+            raise UsageError(f"the torchrun job has {job_size} ranks, and needs {most if args.world_size else 2}")
+        if not args.world_size:  # the job's own size too, or some machines would never take part
+            sizes, most = tuple(sorted({size for size in sizes if size < job_size} | {job_size})), job_size
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Settings(
+        impl=args.impl,
+        parts=tuple(args.part),
+        level=args.level,
+        only=tuple(args.only),
+        profile=args.profile,
+        seed=args.seed if args.seed is not None else secrets.randbits(31) if args.profile == "deep" else 0,
+        timeout=args.timeout,
+        placement=Placement(args.device, args.backend, args.share_devices),
+        world_sizes=sizes,
+        most_ranks=most,
+        jobs=1 if job_size else args.jobs or (min(cores, _MOST_JOBS) if args.device == "cpu" else 1),
+        known_failures=args.known_failures,
+        report=args.report,
+    )
+
+
+def forget_earlier_run(arguments: list[str]) -> None:
+    """Before the options are validated: even a run that ends in bad usage must not leave an old certificate."""
+    if torchrun.job() is None or os.environ["RANK"] == "0":
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        add_report_argument(parser)
+        folder.clear(parser.parse_known_args(arguments)[0].report)
+
+
+def run(args: argparse.Namespace) -> int:
+    rank, size = torchrun.job() or (0, None)
+    settings = settings_from(args, size)
+    with LocalLauncher() as local:  # first, so that it imports torch while this process does
+        if rank > 0:
+            return torchrun.serve(local, rank)
+        # An interrupt during the import waits until there is a run to write its certificate.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        gc.disable()  # collections would take a quarter of the import, and later copy every page into each job
+        from ..runner.run import Run
+
+        gc.freeze()
+        gc.enable()
+        if size is None:
+            return Run(local, settings).perform()
+        launcher, code = torchrun.TorchrunLauncher(local, size), 2
+        try:
+            launcher.connect()
+            code = Run(launcher, settings, size).perform()
+        finally:
+            launcher.dismiss(code)
+        return code

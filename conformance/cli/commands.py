@@ -1,0 +1,89 @@
+"""The list of commands, and the exit codes of those that end early."""
+
+import argparse
+import io
+import sys
+import traceback
+from pathlib import Path
+
+from .. import __version__
+from ..errors import CannotRun, UsageError
+from ..reports import comparison
+from ..verdict import certificate
+from . import certify, optimizer
+
+
+def _clauses(args: argparse.Namespace) -> int:
+    from .. import catalogue
+    from ..reports import specification
+
+    clauses = catalogue.CLAUSES.values()
+    if args.id:
+        print(specification.explanation(catalogue.find(args.id)))
+    else:
+        print(specification.markdown(clauses) if args.markdown else specification.listing(clauses))
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    changes = comparison.changes(certificate.read(args.before), certificate.read(args.after))
+    print("\n".join(changes) or "no change")
+    return 0
+
+
+def _known_failures(args: argparse.Namespace) -> int:
+    from ..verdict.known_failures import starting_file
+
+    text = starting_file(certificate.read(args.certificate))
+    if args.output is None:
+        print(text, end="")
+        return 0
+    try:
+        with args.output.open("x", encoding="utf-8") as file:  # never over reasons that someone wrote
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("torchcert", description="Certify parts of distributed training for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"torchcert {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, purpose: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    certify.add_arguments(command("certify", certify.run, "check an implementation against the clauses"))
+    clauses = command("clauses", _clauses, "list the clauses, or explain one")
+    clauses.add_argument("id", nargs="?", metavar="ID")
+    clauses.add_argument("--markdown", action="store_true", help="print the specification page")
+    optimizer.add_arguments(command("optimizer", optimizer.run, "check that an optimizer resumes exactly"))
+    compare = command("compare", _compare, "show what changed between two certificates")
+    for name in ("before", "after"):
+        compare.add_argument(name, type=Path, help="a certificate, or its report folder")
+    known = command("known-failures", _known_failures, "write a starting known-failures file from a certificate")
+    known.add_argument("certificate", type=Path, help="a certificate, or its report folder")
+    known.add_argument("--output", "-o", type=Path, metavar="FILE", help="a new file (default: standard output)")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if arguments[:1] == ["certify"] and not {"-h", "--help"} & set(arguments):
+            certify.forget_earlier_run(arguments[1:])
+        args = _parser().parse_args(arguments)
+        return args.run(args)
+    except (UsageError, CannotRun) as error:
+        print(f"torchcert: {certificate.printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 3
+    except (KeyboardInterrupt, BrokenPipeError):
+        return 3
+    except Exception:  # exit 1 would blame the implementation
+        traceback.print_exc()
+        return 3

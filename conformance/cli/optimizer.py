@@ -1,0 +1,55 @@
+"""`torchcert optimizer MODULE:CLASS`"""
+
+import argparse
+import ast
+import re
+from typing import Any
+
+from ..checks.finding import verdict
+from ..checks.optimizer import DTYPES, KNOWN_DTYPES, STEPS, TIMEOUT, examine
+from ..checks.workers import Workers
+from ..errors import CannotRun, UsageError
+
+_EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
+_CONSTANTS = {"true": True, "false": False, "none": None}  # as a string, "false" would be true
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("optimizer", metavar="MODULE:CLASS", help="as torch.optim:AdamW or my_file.py:build; a function will do")
+    add("-o", "--option", action="append", default=[], metavar="NAME=VALUE", help="for the constructor; repeatable")
+    add("--dtype", action="append", choices=KNOWN_DTYPES, help=f"repeatable (default: {' and '.join(DTYPES)})")
+    add("--steps", type=int, default=STEPS, help="the length of a run (default: %(default)s)")
+    add("--device", default="cpu", help="a device type (default: %(default)s)")
+    add("--timeout", type=float, default=TIMEOUT, help="seconds for one phase of the check (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    options = dict(map(_option, args.option))
+    findings = []
+    try:
+        with Workers[Any](1, args.device, args.timeout) as workers:
+            for finding in examine(workers, args.optimizer, options, args.dtype or DTYPES, args.steps):
+                print(finding, flush=True)
+                findings.append(finding)
+    except (CannotRun, KeyboardInterrupt) as error:
+        failed = verdict(findings) == "failed"
+        print(f"{'failed' if failed else 'incomplete'}: {args.optimizer}: {str(error) or 'interrupted'}")
+        return _EXIT_CODES["failed" if failed else "incomplete"]
+    print(f"{verdict(findings)}: {args.optimizer} on {args.device}")
+    return _EXIT_CODES[verdict(findings)]
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    if not name.isidentifier() or not value:
+        raise UsageError(f"--option {text} is not NAME=VALUE, as lr=0.01")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        if re.fullmatch(r"[A-Za-z_][\w-]*", value):
+            return name, _CONSTANTS.get(value.lower(), value)
+        raise UsageError(
+            f"--option {text}: the value is neither a Python literal nor a word. "
+            "For other values, write a function that builds the optimizer, and check that"
+        ) from None

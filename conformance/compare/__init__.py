@@ -1,0 +1,1 @@
+"""The one comparison: assertions, gathering of shards, inventories of state, and tolerances."""

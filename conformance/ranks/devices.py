@@ -1,0 +1,51 @@
+"""Decides whether the machines have the devices that a run needs, and how its ranks communicate."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from typing import Any
+
+from ..errors import CannotRun, UsageError
+from . import World
+from .launcher import Launcher, Placement
+
+
+def place(wanted: Placement, machines: list[dict[str, Any]]) -> tuple[Placement, dict[str, Any]]:
+    """`machines` has one survey for each rank. Returns the placement, and what the certificate says about it."""
+    backend = wanted.backend or machines[0]["backend"]
+    backends = machines[0]["backends"]  # name to whether this build has it
+    if wanted.backend and wanted.backend not in backends:
+        raise UsageError(f"torch knows no backend {backend!r}, only {', '.join(backends)}")
+    ranks_by_host = Counter(machine["host"] for machine in machines)
+    cards = {
+        card["id"]: card["name"] for machine in machines for card in machine["cards"][: ranks_by_host[machine["host"]]]
+    }
+    shared = wanted.device != "cpu" and len(cards) < len(machines)
+    if wanted.device != "cpu" and not all(machine["cards"] for machine in machines):
+        raise CannotRun(f"torch {machines[0]['torch']} finds no {wanted.device} device")
+    if shared and not wanted.shared:
+        raise CannotRun(
+            f"{len(machines)} ranks need a {wanted.device} device each, and there are {len(cards)}: "
+            "pass --share-devices to let ranks share one, or a smaller --world-size"
+        )
+    if not backends.get(backend):
+        raise CannotRun(f"this build of torch has no backend {backend} for {wanted.device}")
+    facts = {
+        "machines": len(ranks_by_host),
+        "physical_devices": len(cards),
+        "device_names": sorted(set(cards.values())),
+        "ranks_shared_devices": shared,
+    }
+    return Placement(wanted.device, backend, shared), facts
+
+
+def connectable(launcher: Launcher, placement: Placement, ranks: int, may_fall_back: bool) -> Placement:
+    """The placement, once its ranks have been seen to connect. Ranks that share a card may need gloo for that."""
+    try:
+        with contextlib.closing(World(launcher, placement)) as world:
+            world.run(int, ranks)
+    except CannotRun:
+        if not (placement.shared and may_fall_back):
+            raise
+        return connectable(launcher, dataclasses.replace(placement, backend="gloo"), ranks, may_fall_back=False)
+    return placement

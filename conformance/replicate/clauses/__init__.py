@@ -1,0 +1,3 @@
+"""Importing this registers the clauses."""
+
+from . import composition, gradients, interface, synchronisation  # noqa: F401

@@ -1,0 +1,1 @@
+"""Runs clauses on an implementation: choosing, jobs, shrinking and timeouts."""

@@ -1,0 +1,176 @@
+"""Runs one clause's cases on an implementation, and makes a failure as small as time allows."""
+
+import hashlib
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ..case import Case, simpler, to_data
+from ..clause import Clause
+from ..errors import CannotRun, Failure, Inapplicable, RankFailed
+from ..ranks import Worlds
+from . import execution
+from .settings import USUAL_TIMEOUT, Settings
+from .timeouts import IDLE_SECONDS, Timeouts
+
+_BATCH = 256  # generated cases are sorted by world size in batches, since a new process group takes time
+_SHRINK_SECONDS = {"quick": 1.0, "certify": 3.0, "deep": 30.0}
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    world_size: int
+
+
+@dataclass
+class Outcome:
+    """`witness` is what shows the failure in fresh processes: one trial, unless the fault needs a history."""
+
+    id: str
+    cases: int = 0
+    cases_on_ranks: int = 0
+    inapplicable: int = 0
+    left_out: int = 0
+    world_sizes: list[int] = field(default_factory=list)
+    digest: str = ""
+    seconds: float = 0.0
+    failure: Failure | None = None
+    witness: list[Trial] = field(default_factory=list)
+    not_run: str = ""  # why it could not be judged
+
+
+class ClauseRunner:
+    def __init__(self, worlds: Worlds, settings: Settings) -> None:
+        self.worlds, self.settings = worlds, settings
+        self._timeouts = Timeouts(settings)
+
+    def run(self, clause: Clause, generated: Iterable[Case] = (), explain: bool = True) -> Outcome:
+        """The pinned cases, then the generated ones, up to the first failure."""
+        outcome, start = Outcome(clause.id), time.monotonic()
+        try:
+            self._search(clause, generated, outcome)
+            if outcome.failure is not None and outcome.failure.kind != "hang" and explain:
+                self._explain(clause, outcome)
+        except CannotRun as error:
+            outcome.not_run = "" if outcome.failure else str(error)
+        if outcome.failure is not None:
+            self.worlds.close()  # whatever it left behind must not fail the next clause
+        outcome.seconds = round(time.monotonic() - start, 3)
+        return outcome
+
+    def attempt(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | None:
+        """Raises `Inapplicable` if the trusted side rejects the case."""
+        settings, timeouts = self.settings, self._timeouts
+        deadline = time.monotonic() + timeouts.seconds
+        try:
+            self.worlds.of(trial.world_size).run(
+                partial(execution.check, settings.impl, settings.folder, clause.id, trial.case),
+                trial.world_size,
+                timeout or timeouts.seconds,
+                prepare=partial(execution.prepare, settings.impl, settings.folder),
+                idle_timeout=IDLE_SECONDS if timeout else timeouts.idle_seconds,
+            )
+        except RankFailed as error:
+            timeouts.waited_out += error.failure.kind == "hang" and timeout is None and time.monotonic() >= deadline
+            return error.failure
+        return None
+
+    def _search(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> None:
+        digest, rejection = hashlib.sha256(), ""
+        earlier: list[Trial] = []
+        for trial, pinned in self._trials(clause, generated, outcome):
+            try:
+                outcome.failure = self.attempt(clause, trial)
+            except Inapplicable as error:
+                rejection = f"{error}, for the case {to_data(trial.case)}"
+                if pinned:
+                    raise CannotRun(f"the judge could not run a pinned case: {rejection}") from None
+                outcome.inapplicable += 1
+                continue
+            outcome.cases += 1
+            outcome.cases_on_ranks += trial.world_size > 1
+            outcome.world_sizes = sorted({*outcome.world_sizes, trial.world_size})
+            digest.update(ascii(trial).encode())
+            outcome.digest = digest.hexdigest()[:16]
+            if outcome.failure is not None:
+                outcome.witness = [*earlier, trial]
+                return
+            earlier = [trial]
+        if outcome.inapplicable > outcome.cases:
+            raise CannotRun(f"the judge could not run most of the cases, the last because of {rejection}")
+
+    def _trials(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> Iterator[tuple[Trial, bool]]:
+        """Cases take turns at the world sizes. Outside `quick`, a pinned one runs at all of them."""
+
+        def sizes(case: Case) -> list[int]:
+            found = self.settings.sizes_for(case) if clause.on_ranks else [1]
+            outcome.left_out += not found
+            return found
+
+        def spread(numbered: Iterable[tuple[int, Case]], at_all_sizes: bool) -> list[Trial]:
+            trials = []
+            for number, case in numbered:
+                fit = sizes(case)
+                trials += [Trial(case, size) for at, size in enumerate(fit) if at_all_sizes or at == number % len(fit)]
+            return sorted(trials, key=lambda trial: trial.world_size)
+
+        yield from ((trial, True) for trial in spread(enumerate(clause.pinned), self.settings.profile != "quick"))
+        numbered = enumerate(generated)
+        while batch := list(itertools.islice(numbered, _BATCH)):
+            yield from ((trial, False) for trial in spread(batch, at_all_sizes=False))
+
+    def _explain(self, clause: Clause, outcome: Outcome) -> None:
+        assert outcome.failure is not None
+        *earlier, first = outcome.witness
+        smallest = self._shrink(clause, first, outcome.failure)
+        for witness in ([smallest], [first], [first, first], [*earlier, first]):
+            self.worlds.close()
+            if failure := [self._recurs(clause, trial, outcome.failure) for trial in witness][-1]:
+                outcome.witness, outcome.failure = witness, failure
+                return
+        outcome.failure.message += " (It did not recur in fresh processes: it depends on timing, or on earlier cases.)"
+
+    def _shrink(self, clause: Clause, trial: Trial, failure: Failure) -> Trial:
+        """Greedy. After a cut it goes on from the same place, and it starts over until nothing can be cut."""
+        deadline, tried = time.monotonic() + _SHRINK_SECONDS[self.settings.profile], set()
+        place, progressed = 0, False
+        while time.monotonic() < deadline:
+            fewer = [Trial(trial.case, size) for size in range(2, trial.world_size) if trial.case.fits(size)]
+            variants = (Trial(case, trial.world_size) for case in simpler(trial.case) if case.fits(trial.world_size))
+            candidate = next(itertools.islice(itertools.chain(fewer, variants), place, None), None)
+            if candidate is None and not progressed:
+                break
+            if candidate is None:
+                place, progressed = 0, False
+            elif (
+                repr(candidate) not in tried
+                and self._recurs(clause, candidate, failure)
+                and self._sound(clause, candidate)
+            ):
+                trial, progressed = candidate, True
+            else:
+                tried.add(repr(candidate))
+                place += 1
+        return trial
+
+    def _sound(self, clause: Clause, trial: Trial) -> bool:
+        """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""
+        witness = ClauseRunner(self.worlds, replace(self.settings, impl="reference"))
+        try:
+            return witness.attempt(clause, trial, timeout=USUAL_TIMEOUT) is None
+        except Inapplicable:
+            return False
+
+    def _recurs(self, clause: Clause, trial: Trial, failure: Failure) -> Failure | None:
+        """The trial's failure, if it is of the same sort. A cut must not trade one fault for another."""
+        try:
+            found = self.attempt(clause, trial, timeout=min(self.settings.timeout or USUAL_TIMEOUT, USUAL_TIMEOUT))
+        except Inapplicable:
+            return None
+        if found is None or found.kind != failure.kind:
+            return None
+        same_error = found.message.partition(":")[0] == failure.message.partition(":")[0]
+        return found if found.kind != "error" or same_error else None

@@ -1,0 +1,158 @@
+"""One `certify` run, from loading the implementation to the reports."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import platform
+import signal
+import time
+import traceback
+from datetime import UTC, datetime
+from typing import Any
+
+import torch
+
+from .. import __version__, catalogue, implementation, reproducer
+from ..clause import Clause
+from ..errors import CannotRun, UsageError
+from ..ranks import World, devices
+from ..ranks.launcher import Launcher
+from ..reports import folder, terminal
+from ..verdict import certificate, known_failures
+from . import jobs
+from .clause_runner import Outcome
+from .selection import choose
+from .settings import USUAL_WORLD_SIZES, Settings
+
+
+class Run:
+    """`job_size` is that of a torchrun job, whose ranks may be on several machines."""
+
+    def __init__(self, launcher: Launcher, settings: Settings, job_size: int | None = None) -> None:
+        self.launcher, self.settings, self.job_size = launcher, settings, job_size
+        self.started, self.clock = datetime.now(UTC), time.monotonic()
+        self.identity: dict[str, Any] = {}
+        self.hardware: dict[str, Any] = {}
+        self.clauses: list[Clause] = []
+        self.outcomes: dict[str, Outcome] = {}
+        self.known: dict[str, known_failures.Entry] = {}
+
+    def perform(self) -> int:
+        """Returns the exit code, or raises `UsageError`."""
+        trouble = ""
+        try:
+            signal.signal(signal.SIGTERM, _terminated)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
+            self._choose()
+            # This stands if the run is killed outright.
+            folder.write(self.settings.report, self._certificate("the run did not finish"), {})
+            self._place()
+            self._examine()
+        except UsageError:
+            folder.clear(self.settings.report)
+            raise
+        except KeyboardInterrupt as interrupt:
+            trouble = str(interrupt) or "the run was interrupted"
+        except CannotRun as error:
+            trouble = str(error)
+        except Exception:
+            trouble = f"a fault of the suite's own:\n{traceback.format_exc()}"
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)  # a second interrupt must not cost the certificate
+        result = self._certificate(trouble)
+        scripts = {
+            f"{id}.py": reproducer.script(catalogue.CLAUSES[id], outcome, self.settings)
+            for id, outcome in self.outcomes.items()
+            if outcome.failure
+        }
+        folder.write(self.settings.report, result, scripts)
+        terminal.print_summary(result, self.settings.report)
+        return certificate.EXIT_CODES[result["verdict"]]
+
+    def _choose(self) -> None:
+        settings = self.settings
+        if settings.known_failures:
+            self.known = known_failures.read(settings.known_failures, torch.__version__)
+        self.identity, self.clauses = choose(self.launcher, settings, self.job_size or 1)
+        self.settings = dataclasses.replace(settings, parts=settings.parts or tuple(self.identity["parts"]))
+
+    def _place(self) -> None:
+        settings = self.settings
+        cases = [case for clause in self.clauses if clause.on_ranks for case in clause.pinned]
+        if cases and not any(map(settings.sizes_for, cases)) and all(clause.on_ranks for clause in self.clauses):
+            raise UsageError(f"every chosen case needs more than {settings.most_ranks} ranks")
+        # Generated cases may need the largest world even where no pinned one does.
+        ranks = settings.most_ranks if cases else 1
+        world = World(self.launcher, settings.placement)
+        machines = world.survey(range(ranks)) if self.job_size else world.survey() * ranks
+        placement, self.hardware = devices.place(settings.placement, machines)
+        probed = ranks if placement.shared else min(ranks, 2)  # the first two may have a card each
+        placement = devices.connectable(self.launcher, placement, probed, not settings.placement.backend)
+        self.settings = dataclasses.replace(settings, placement=placement)
+
+    def _examine(self) -> None:
+        terminal.print_start(self.settings.impl, len(self.clauses), self.settings.profile, self.settings.seed)
+        with contextlib.closing(jobs.outcomes(self.launcher, self.settings, self.clauses)) as outcomes:
+            for outcome in outcomes:
+                self.outcomes[outcome.id] = outcome
+                terminal.print_progress(
+                    self._entry(catalogue.CLAUSES[outcome.id]), len(self.outcomes), len(self.clauses)
+                )
+
+    def _capped_sizes(self) -> list[int]:
+        return [size for size in USUAL_WORLD_SIZES if size > self.settings.most_ranks]
+
+    def _entry(self, clause: Clause) -> dict[str, Any]:
+        outcome = self.outcomes.get(clause.id, Outcome(clause.id, not_run="the run ended before it"))
+        all_cases = self.settings.profile != "quick" and not (clause.on_ranks and self._capped_sizes())
+        return certificate.clause_entry(clause, outcome, self.known.get(clause.id), all_cases)
+
+    def _narrowed(self) -> list[str]:
+        settings, ways = self.settings, []
+        if self.clauses and (skipped := len(catalogue.select(settings.parts, settings.level)) - len(self.clauses)):
+            ways.append(f"--only left out {skipped} clauses")
+        if settings.profile == "quick":
+            ways.append("the profile quick left out the generated cases")
+        if any(clause.on_ranks for clause in self.clauses):
+            ways += [f"world size {size} was left out" for size in self._capped_sizes()]
+        larger = [
+            f"{c.id} ({n})" for c in self.clauses if c.id in self.outcomes and (n := self.outcomes[c.id].left_out)
+        ]
+        if larger:
+            ways.append(f"cases for more than {settings.most_ranks} ranks were left out of {', '.join(larger)}")
+        return ways
+
+    def _certificate(self, trouble: str) -> certificate.Certificate:
+        settings, entries = self.settings, [self._entry(clause) for clause in self.clauses]
+        claimed = self.identity.get("parts", implementation.PARTS)
+        result = {
+            "format": certificate.FORMAT,
+            "verdict": None,
+            "level": settings.level,
+            "implementation": {"name": certificate.printable(settings.impl), **self.identity},
+            "parts": [part for part in implementation.PARTS if part in settings.parts],
+            "unclaimed_parts": [part for part in implementation.PARTS if part not in claimed],
+            "profile": settings.profile,
+            "seed": settings.seed,
+            "device": settings.placement.device,
+            "backend": settings.placement.backend,
+            "world_sizes": sorted({size for entry in entries for size in entry["world_sizes"]} - {1}),
+            "launcher": "torchrun" if self.job_size else "local",
+            "hardware": self.hardware,
+            "versions": _versions(),
+            "started": self.started.isoformat(timespec="seconds"),
+            "seconds": round(time.monotonic() - self.clock, 1),
+            "narrowed": self._narrowed(),
+            "incomplete": certificate.printable(trouble),
+            "clauses": entries,
+        }
+        return result | {"verdict": certificate.verdict(result)}
+
+
+def _terminated(*_: object) -> None:
+    raise KeyboardInterrupt("the run was terminated from outside (under torchrun: another rank was lost)")
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: importlib.metadata.version(name) for name in ("hypothesis", "pytest")}
+    return {"torchcert": __version__, "python": platform.python_version(), "torch": str(torch.__version__), **packages}

@@ -1,0 +1,42 @@
+"""Loads an implementation in workers, and chooses the clauses that apply to it."""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+from .. import catalogue, implementation
+from ..clause import Clause
+from ..errors import RankFailed, UsageError
+from ..ranks import World
+from ..ranks.launcher import Launcher
+from .settings import USUAL_TIMEOUT, Settings
+
+
+def choose(launcher: Launcher, settings: Settings, ranks: int = 1) -> tuple[dict[str, Any], list[Clause]]:
+    """The implementation's identity, which must be the same on all `ranks`, and the clauses."""
+    identity = _identify(launcher, settings, ranks)
+    if unclaimed := [part for part in settings.parts if part not in identity["parts"]]:
+        raise UsageError(f"{settings.impl} does not claim {unclaimed[0]}, only {', '.join(identity['parts'])}")
+    parts = settings.parts or identity["parts"]
+    for glob in settings.only:
+        if not catalogue.select(parts, settings.level, [glob]):
+            raise UsageError(f"--only {glob} matches no clause of {', '.join(parts)} at level {settings.level}")
+    return identity, catalogue.select(parts, settings.level, settings.only)
+
+
+def _identify(launcher: Launcher, settings: Settings, ranks: int) -> dict[str, Any]:
+    """Load the implementation in workers, and return its identity."""
+    seconds = min(120, max(20, 5 * (settings.timeout or USUAL_TIMEOUT)))
+    try:
+        with contextlib.closing(World(launcher)) as world:
+            found = world.run(partial(implementation.identify, settings.impl, settings.folder), ranks, seconds)
+    except UsageError as error:
+        raise UsageError(f"cannot use the implementation {settings.impl}: {error}") from None
+    except RankFailed as error:
+        cause = f"{error.failure.message}\n{error.failure.details}".strip()
+        if cause.startswith(f"ModuleNotFoundError: No module named {settings.impl!r}"):
+            cause = f"it is no module, no .py file and none of {', '.join(implementation.bundled())}"
+        raise UsageError(f"cannot load the implementation {settings.impl}: {cause}") from None
+    if len({identity["sha256"] for identity in found}) > 1:
+        raise UsageError(f"the machines have different sources for {settings.impl}")
+    return found[0]

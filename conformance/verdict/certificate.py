@@ -1,0 +1,82 @@
+"""The certificate: what ran, on what, and the verdict. Every report is made from it alone."""
+
+import json
+import pprint
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..case import to_data
+from ..errors import UsageError
+
+if TYPE_CHECKING:  # reading a certificate needs no torch
+    from ..clause import Clause
+    from ..runner.clause_runner import Outcome
+    from .known_failures import Entry
+
+Certificate = dict[str, Any]
+
+FORMAT = 1
+FILE = "certificate.json"
+EXIT_CODES = {"failed": 1, "incomplete": 3, "partial": 0, "known-failures": 0, "certified": 0}
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that text cannot steer a terminal or break XML."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clause_entry(clause: "Clause", outcome: "Outcome", known: "Entry | None", all_cases: bool) -> dict[str, Any]:
+    """`all_cases` says that neither the profile nor a cap took cases from this clause."""
+    counts = ("cases", "cases_on_ranks", "inapplicable", "left_out", "world_sizes", "digest", "seconds")
+    entry = {"id": clause.id, "part": clause.part, "level": clause.level, "requirement": clause.requirement}
+    entry |= {"status": "passed"} | {name: getattr(outcome, name) for name in counts}
+    if known:
+        entry["known_failure"] = printable(known.reason)
+    if failure := outcome.failure:
+        last = outcome.witness[-1]
+        texts = {"message": printable(failure.message), "details": printable(failure.details)}
+        errors = [[value if value < float("inf") else None for value in pair] for pair in failure.errors]
+        shown = {
+            "world_size": last.world_size,
+            "case": pprint.pformat(to_data(last.case), width=100, sort_dicts=False),
+            "reproducer": f"reproducers/{clause.id}.py",
+        }
+        status = "known-failure" if known and known.excuses(failure.kind) else "failed"
+        return entry | {
+            "status": status,
+            "failure": {"kind": failure.kind, "rank": failure.rank} | texts | {"errors": errors} | shown,
+        }
+    if outcome.not_run:
+        return entry | {"status": "not-run", "reason": printable(outcome.not_run)}
+    if not outcome.cases:
+        return entry | {"status": "not-run", "reason": "all of its cases need more ranks", "capped": True}
+    return entry | ({"stale": True} if known and all_cases and not outcome.left_out else {})
+
+
+def verdict(certificate: Certificate) -> str:
+    clauses = certificate["clauses"]
+    if any(clause["status"] == "failed" or clause.get("stale") for clause in clauses):
+        return "failed"
+    unfinished = any(clause["status"] == "not-run" and not clause.get("capped") for clause in clauses)
+    if certificate["incomplete"] or unfinished or not any(clause["cases"] for clause in clauses):
+        return "incomplete"
+    if certificate["narrowed"]:
+        return "partial"
+    return "known-failures" if any(clause["status"] == "known-failure" for clause in clauses) else "certified"
+
+
+def read(path: Path) -> Certificate:
+    """From the file, or from a report folder."""
+    file = path / FILE if path.is_dir() else path
+    try:
+        certificate = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read the certificate {file}: {error}") from None
+    if not isinstance(certificate, dict) or not {"format", "verdict", "clauses"} <= certificate.keys():
+        raise UsageError(f"{file} is no certificate: it lacks format, verdict or clauses")
+    if certificate["format"] != FORMAT:
+        raise UsageError(f"{file} has format {certificate['format']!r}, and this release reads format {FORMAT}")
+    return certificate

@@ -1,0 +1,92 @@
+"""Files of clauses that an implementation is known to fail, each with a reason."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from .. import catalogue
+from ..errors import UsageError
+
+FORMAT = 1
+_FIELDS = ("reason", "torch", "allow")
+_ONLY_IF_ALLOWED = ("hang", "crash")
+
+
+@dataclass(frozen=True)
+class Entry:
+    reason: str
+    allow: tuple[str, ...] = ()
+
+    def excuses(self, kind: str) -> bool:
+        return kind not in _ONLY_IF_ALLOWED or kind in self.allow
+
+
+def read(path: Path, torch_version: str) -> dict[str, Entry]:
+    """The entries that apply to this version of torch. All of them are validated."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if (found := document.pop("format", FORMAT)) != FORMAT:
+            raise UsageError(f"it has format {found!r}, and this release reads format {FORMAT}")
+        release = Version(torch_version).base_version  # so that 2.13.0+cpu and 2.13.0a0 count as 2.13.0
+        entries: dict[str, Entry | None] = {}
+        for id, table in _tables(document):
+            if catalogue.find(id).id in entries:
+                raise UsageError(f"{id} is listed twice")
+            entries[id] = _entry(id, table, release)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"cannot use the known failures in {path}: save the file as UTF-8 ({error})") from None
+    except (OSError, tomllib.TOMLDecodeError, UsageError) as error:
+        raise UsageError(f"cannot use the known failures in {path}: {error}") from None
+    return {id: entry for id, entry in entries.items() if entry is not None}
+
+
+def _tables(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """TOML reads an unquoted id as nested tables, which this joins again."""
+    own = {key: value for key, value in table.items() if prefix and _is_field(prefix, key, value)}
+    if own or (prefix and not table):
+        yield prefix, own
+    for key, value in table.items():
+        if key not in own:
+            id = f"{prefix}.{key}" if prefix else key
+            yield from _tables(value, id) if isinstance(value, dict) else [(id, {"reason": value})]
+
+
+def _is_field(prefix: str, key: str, value: Any) -> bool:
+    clause_id = f"{prefix}.{key}" in catalogue.CLAUSES
+    return key in _FIELDS or (prefix in catalogue.CLAUSES and not clause_id and not isinstance(value, dict))
+
+
+def _entry(id: str, table: dict[str, Any], release: str) -> Entry | None:
+    reason, versions, allow = table.get("reason"), table.get("torch", ""), table.get("allow", [])
+    if unknown := table.keys() - set(_FIELDS):
+        raise UsageError(f"{id} has the unknown key {min(unknown)!r}: an entry takes {', '.join(_FIELDS)}")
+    if not isinstance(reason, str) or not reason.strip():
+        raise UsageError(f'{id} needs a reason, as reason = "why it fails"')
+    if not isinstance(allow, list) or any(kind not in _ONLY_IF_ALLOWED for kind in allow):
+        raise UsageError(f'{id} has allow = {allow!r}: it takes a list of "hang" and "crash"')
+    try:
+        applies = release in SpecifierSet(versions if isinstance(versions, str) else "?")
+    except InvalidSpecifier:
+        raise UsageError(f'{id} has torch = {versions!r}: it takes a range such as ">=2.11,<2.14"') from None
+    return Entry(reason.strip(), tuple(allow)) if applies else None
+
+
+def starting_file(certificate: dict[str, Any]) -> str:
+    """An entry for each failure. Its reason is the failure's message, until the user writes a better one."""
+    lines = [f"format = {FORMAT}"]
+    for clause in certificate["clauses"]:
+        if failure := clause.get("failure"):
+            reason = clause.get("known_failure") or failure["message"].partition("\n")[0]
+            lines += ["", f'["{clause["id"]}"]', f"reason = {_string(reason)}"]
+            lines += [f'allow = ["{failure["kind"]}"]'] if failure["kind"] in _ONLY_IF_ALLOWED else []
+    return "\n".join(lines) + "\n"
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # a JSON string is a TOML one, but for DEL
