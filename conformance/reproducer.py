@@ -13,7 +13,8 @@ from .clause import Clause
 from .errors import CannotRun, Inapplicable, UsageError
 from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
-from .runner.clause_runner import ClauseRunner, Outcome, Trial
+from .runner.clause_runner import ClauseRunner
+from .runner.outcome import Outcome, Trial
 from .runner.settings import Settings
 from .verdict.certificate import printable
 

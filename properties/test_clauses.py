@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from conformance.clause import Clause
-from conformance.runner.clause_runner import ClauseRunner, Outcome
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.outcome import Outcome
 from properties.generation import generated_cases, isolate_hypothesis
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from conformance.compare import expect
+from conformance.compare.closeness import Closeness
 from conformance.errors import Mismatch
 
 ONE = torch.ones(2)
@@ -47,7 +48,7 @@ def test_same_tells_apart(actual, expected):
     ],
 )
 def test_closeness(actual, expected, tolerance, close):
-    closeness = expect.Closeness()
+    closeness = Closeness()
     closeness.add(3, "it", torch.tensor([0.0, actual]), torch.tensor([0.0, expected]), tolerance)
     if close:
         assert closeness.conclude() is None

@@ -6,7 +6,7 @@ import pytest
 
 from conformance import catalogue, cli
 from conformance.errors import Failure, UsageError
-from conformance.runner.clause_runner import Outcome, Trial
+from conformance.runner.outcome import Outcome, Trial
 from conformance.verdict import certificate, known_failures
 from conformance.verdict.known_failures import Entry
 

@@ -1,6 +1,7 @@
 """A rank's side of the model check: one model under plain DDP, and its twin under the user's wrapper."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import reference
 
-from ..compare import expect, tolerance
+from ..compare import tolerance
+from ..compare.closeness import Closeness, widen
 from ..compare.gathering import whole
 from ..errors import CannotRun, Mismatch, UsageError
 from ..ranks import hardware
+from ..training.loop import Loop
 from ..training.seeds import seed_everything
 
 _LEARNING_RATE = 0.01
@@ -63,10 +66,9 @@ class ModelJudge:
         seed_everything("batch", self.rank, self.step)
         self.batch = self.build_batch(self.rank, self.step)
         batches = self._gather(self.batch)
-        self.plain.zero_grad()
         exact, doubt = self._oracle(batches)
-        self.mass = {name: expect.widen(torch.zeros_like(param)) for name, param in self.plain.named_parameters()}
-        self._loss(self.ddp, (self.rank, self._placed(self.batch))).backward()
+        self.mass = {name: widen(torch.zeros_like(param)) for name, param in self.plain.named_parameters()}
+        self._differentiate(self.plain, self.ddp)
 
         gradients = {name: param.grad for name, param in self.plain.named_parameters() if param.grad is not None}
         if not gradients:
@@ -74,33 +76,39 @@ class ModelJudge:
         if broken := [name for name, gradient in gradients.items() if not gradient.to_dense().isfinite().all()]:
             raise CannotRun(f"step {self.step}: under plain DDP, the gradient of {broken[0]} is not finite")
         doubt = doubt or tolerance.disagreement(gradients, exact)
-        slack = {} if doubt else {name: tolerance.round_off(gradients[name], exact[name]) for name in gradients}
+        slack = (
+            {} if doubt else {name: tolerance.round_off(gradients[name], exact[name], math.inf) for name in gradients}
+        )
         slack, doubt = self._gather((slack, doubt))[0]  # rank 0's, whose buffers are the ones that DDP uses
         self.tolerances = {}
         for name, gradient in gradients.items():
             dist.all_reduce(self.mass[name], group=self.group)
-            self.tolerances[name] = tolerance.reduction(self.mass[name], gradient.dtype, self.size) + slack.get(name, 0)
+            self.tolerances[name] = tolerance.reduction(self.mass[name], gradient.dtype, self.size + 1) + slack.get(
+                name, 0
+            )
         return doubt and f"At step {self.step} the one-process oracle {doubt}, so DDP alone decides."
 
     def step_wrapped(self) -> tuple[str, str, str]:
         """Train the same step under the wrapper. Returns the first difference in weights, buffers and gradients."""
-        self.twin.zero_grad()
-        self._loss(self.wrapped, (self.rank, self._placed(self.batch))).backward()
+        self._differentiate(self.twin, self.wrapped)
         params, twin_buffers = dict(self.twin.named_parameters()), dict(self.twin.named_buffers())
-        weights, buffers, gradients = expect.Closeness(), expect.Closeness(), expect.Closeness()
+        weights, buffers, gradients = Closeness(), Closeness(), Closeness()
         for name, param in self.plain.named_parameters():
             weights.add(self.step, f"the weight {name}", _whole(params[name]), _whole(param), 0.0)
             found, allowed = _whole(params[name].grad), self.tolerances.get(name, 0.0)
             gradients.add(self.step, f"the gradient of {name}", found, _whole(param.grad), allowed)
         for name, buffer in self.plain.named_buffers():
             found = _whole(twin_buffers.get(name))
-            buffers.add(self.step, f"the buffer {name}", found, _whole(buffer), tolerance.floor(buffer))
+            buffers.add(self.step, f"the buffer {name}", found, _whole(buffer), tolerance.computed(buffer))
         differences = self._first(weights), self._first(buffers), self._first(gradients)
         if not any(differences):
             self._update()
         return differences
 
-    def _first(self, closeness: expect.Closeness) -> str:
+    def _differentiate(self, model: nn.Module, called: Any) -> None:
+        Loop(model, lambda _: self._loss(called, (self.rank, self._placed(self.batch)))).differentiate(self.step)
+
+    def _first(self, closeness: Closeness) -> str:
         try:
             closeness.conclude()
         except Mismatch as mismatch:
@@ -145,7 +153,7 @@ class ModelJudge:
 
     def _weigh(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.mass[name] += expect.widen(gradient).abs() / self.size
+            self.mass[name] += widen(gradient).abs() / self.size
 
     def _gather(self, value: Any) -> list[Any]:
         values = [None] * self.size

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from ..compare import inventory
 from ..compare.inventory import Inventory
 from ..ranks import hardware
+from ..training.loop import Loop
 from ..training.seeds import seed_everything
 
 _WIDTH = 64  # in bfloat16, a slightly wrong update moves only a few weights in thousands
@@ -62,18 +63,19 @@ class Network(nn.Module):
         return self.hidden(inputs).tanh() @ self.head["weight"].flatten(1).T
 
 
-class OptimizerLoop:
+class OptimizerLoop(Loop):
     """A fresh model, optimizer and scheduler, as after a restart."""
+
+    model: Network
 
     def __init__(self, build: Callable[..., Any], concessions: Concessions, dtype: str, weights: Any = None) -> None:
         seed_everything("start")
         self.concessions = concessions
-        self.model = Network(concessions.matrices_only).to(hardware.current_device(), getattr(torch, dtype))
+        super().__init__(Network(concessions.matrices_only).to(hardware.current_device(), getattr(torch, dtype)))
         # Before, for constructors that copy the weights. After, for those that change them.
         self._load_weights(weights)
         self.optimizer = build(self.model if _takes_model(build) else self._groups())
         self._load_weights(weights)
-        self.scheduler: LambdaLR | None = None
 
     def start_scheduler(self) -> None:
         if not self.concessions.no_scheduler:
@@ -82,20 +84,24 @@ class OptimizerLoop:
 
     def step(self, number: int) -> None:
         seed_everything("step", number)
-        inputs = torch.randn(32, _WIDTH).to(self.model.hidden.weight)
+        self._inputs = torch.randn(32, _WIDTH).to(self.model.hidden.weight)
+        super().step(number)  # sharpness-aware methods want gradients as well as a closure
 
-        @torch.enable_grad()
-        def closure() -> Tensor:
-            getattr(self.optimizer, "zero_grad", self.model.zero_grad)()
-            loss = nn.functional.cross_entropy(self.model(inputs), inputs[:, :8].argmax(dim=1))
-            backward = getattr(self.optimizer, "backward", Tensor.backward)  # one that scales the loss has its own
-            backward(loss, **{"create_graph": True} if self.concessions.create_graph else {})
-            for param in self.model.parameters():
-                if self.concessions.sparse and param.grad is not None:
-                    param.grad = param.grad.to_sparse(1)
-            return loss
+    def clear(self, number: int) -> None:
+        getattr(self.optimizer, "zero_grad", self.model.zero_grad)()
 
-        closure()  # sharpness-aware methods want gradients as well as a closure
+    def forward(self, number: int) -> Tensor:
+        return nn.functional.cross_entropy(self.model(self._inputs), self._inputs[:, :8].argmax(dim=1))
+
+    def backward(self, number: int, loss: Tensor) -> None:
+        backward = getattr(self.optimizer, "backward", Tensor.backward)  # one that scales the loss has its own
+        backward(loss, **{"create_graph": True} if self.concessions.create_graph else {})
+        for param in self.model.parameters():
+            if self.concessions.sparse and param.grad is not None:
+                param.grad = param.grad.to_sparse(1)
+
+    def update(self, number: int) -> None:
+        closure = torch.enable_grad()(lambda: self.differentiate(number))
         self.optimizer.step(*[closure] if self.concessions.closure else [])
         if self.scheduler:
             self.scheduler.step()

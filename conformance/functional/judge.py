@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compare import expect
+from ..compare import expect, tolerance
+from ..compare.closeness import Closeness, widen
 from ..errors import Inapplicable
 from ..subject import Subject, in_one_buffer, trusted
 from .cases import Trajectory, Weight
@@ -15,8 +16,6 @@ from .cases import Trajectory, Weight
 Gradients = list[Tensor | None]
 
 _COPIES = 8
-_MULTIPLE = 6  # of the round-off that the trusted side shows
-_FLOOR_ULPS = 8  # an update is a dozen operations, each rounded by up to half of one
 _KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
 
@@ -52,7 +51,7 @@ class Judge:
             course.append([param.detach().clone() for param in params])
         expect.same("the dtypes", [param.dtype for param in params], [start.dtype for start in self.start])
         actual = _stacked(course)
-        floors = [_floor(*pair) for pair in zip(expected, self.start, strict=True)]
+        floors = [tolerance.rule_floor(*pair) for pair in zip(expected, self.start, strict=True)]
         if all(
             ((one - other).abs() <= floor).all() for one, other, floor in zip(actual, expected, floors, strict=True)
         ):
@@ -60,11 +59,10 @@ class Judge:
         with trusted():
             defaults = self._algorithm([torch.zeros(1)], **self._options).defaults
             noisy = self._noisy_courses(defaults)
-        closeness = expect.Closeness()
+        closeness = Closeness()
         for index, exact in enumerate(expected):
-            floor = floors[index].masked_fill(_may_overflow(exact, self.start[index], defaults["lr"]), math.inf)
-            tolerance = _tolerance(exact, noisy[index], floor)
-            closeness.add_course(f"parameter {index}", actual[index], exact, tolerance)
+            allowed = tolerance.rule(exact, noisy[index], self.start[index], defaults["lr"])
+            closeness.add_course(f"parameter {index}", actual[index], exact, allowed)
         closeness.conclude()
 
     def _gradients(self, index: int, weight: Weight) -> Gradients:
@@ -125,7 +123,7 @@ class Judge:
 
 def _stacked(course: list[list[Tensor]]) -> list[Tensor]:
     """For each parameter, its values by step."""
-    return [expect.widen(torch.stack(column)) for column in zip(*course, strict=True)]
+    return [widen(torch.stack(column)) for column in zip(*course, strict=True)]
 
 
 def _copies(tensor: Tensor) -> Tensor:
@@ -148,25 +146,6 @@ def _nudged(defaults: dict[str, Any], eps: float) -> dict[str, Any]:
 
     rates = {key: nudge(defaults[key]) for key in ("alpha", "rho") if key in defaults}
     return rates | ({"betas": tuple(map(nudge, defaults["betas"]))} if "betas" in defaults else {})
-
-
-def _floor(exact: Tensor, start: Tensor) -> Tensor:
-    precision = torch.finfo(start.dtype)
-    size = torch.maximum(exact.abs(), expect.widen(start).abs()).clamp(min=precision.smallest_normal)
-    return _FLOOR_ULPS * precision.eps * size
-
-
-def _may_overflow(exact: Tensor, start: Tensor, lr: float) -> Tensor:
-    """Where the update fits the dtype only once it is scaled by `lr`, which a correct rule may do last."""
-    update = exact.diff(dim=0, prepend=expect.widen(start)[None])
-    return update.abs() > lr * torch.finfo(start.dtype).max / 2
-
-
-def _tolerance(exact: Tensor, noisy: Tensor, floor: Tensor) -> Tensor:
-    drift = (noisy - exact[:, None]).abs().nan_to_num(nan=math.inf, posinf=math.inf).amax(dim=1)
-    tolerance = (_MULTIPLE * drift + floor).nan_to_num(nan=math.inf, posinf=math.inf)
-    # Where the trusted side is NaN in any precision, so must the implementation be.
-    return tolerance.cummax(dim=0).values.masked_fill(exact.isnan() & noisy.isnan().all(dim=1), 0)
 
 
 def _laid_out(values: Tensor, weight: Weight) -> Tensor:

@@ -32,6 +32,10 @@ class Pass:
     times: int = count(1)
     alternating: bool = False  # sync is switched from each forward to the next
 
+    @property
+    def trains(self) -> bool:
+        return self.mode in ("train", "eval")
+
 
 @dataclass(frozen=True)
 class Training(Case):

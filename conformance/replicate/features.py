@@ -32,7 +32,7 @@ def _means_are_cleared(case: Training) -> Training:
     passes, reduced = [], False
     for _, one in case.steps():
         passes.append(replace(one, times=1, before="none" if reduced and one.before == "keep" else one.before))
-        reduced = one.sync and one.mode in ("train", "eval")
+        reduced = one.sync and one.trains
     unchanged = [one.before for one in passes] == [one.before for _, one in case.steps()]
     return case if unchanged else replace(case, passes=passes)
 

@@ -13,11 +13,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _torch_private
-from ..compare import expect
+from ..compare import expect, tolerance
+from ..compare.closeness import Closeness, widen
 from ..ranks import hardware
 from ..subject import Subject, trusted
+from ..training.loop import Loop
 from . import models
-from .cases import Pass, Training
+from .cases import Training
 from .models import Model, Moment
 from .observer import Observation, observe
 
@@ -39,7 +41,6 @@ _MODES: dict[str, Callable[[], Any]] = {
     "eval-no_grad": torch.no_grad,
     "inference": torch.inference_mode,
 }
-_ULPS = 2  # for each addition in a reduction
 
 
 @dataclass
@@ -52,44 +53,54 @@ class Record:
     mass: dict[str, Tensor] = field(default_factory=dict)
 
 
-class ReplicaLoop:
+class ReplicaLoop(Loop):
     """A model, and the object through which it is called. No callback refers back to it, so its records go at once."""
 
+    model: Model
+
     def __init__(self, subject: Subject, case: Training, model: Model) -> None:
-        self.subject, self.case, self.model = subject, case, model
+        super().__init__(model)
+        self.subject, self.case, self.passes = subject, case, dict(case.steps())
         self.called: Any = None
-        self.forward: Callable[[Tensor, Moment], Tensor] | None = None  # in place of a plain call
+        self.call: Callable[[Tensor, Moment], Tensor] | None = None  # in place of a plain call
         self.records: list[Record] = []
         self.syncing = True
         self.after_backward: Callable[[], object] = partial(shrink_weights, model)
         self.before_pass: Callable[[int], object] = lambda step: None
 
     def run(self) -> None:
-        for step, one in self.case.steps():
-            self.before_pass(step)
-            self.perform(step, one)
+        self.train(*self.passes)
 
-    def perform(self, step: int, one: Pass) -> None:
-        self.clear_gradients(one.before)
+    def clear(self, number: int) -> None:
+        self.before_pass(number)
+        self.clear_gradients(self.passes[number].before)
+
+    def forward(self, number: int) -> Tensor | None:
+        one = self.passes[number]
         if self.model.training == one.mode.startswith("eval"):
             # A wrapper has a mode of its own, and that is the one that a user sets.
             (self.called if isinstance(self.called, nn.Module) else self.model).train(not self.model.training)
-        at = Moment(self.subject.rank, step, one.sync)
+        at = Moment(self.subject.rank, number, one.sync)
         autocast = torch.autocast(self.subject.device.type, torch.bfloat16, enabled=self.case.autocast)
-        forward = self.called if self.forward is None else self.forward
+        call = self.called if self.call is None else self.call
         outputs = []
         with _MODES[one.mode](), autocast:
-            for number in range(one.forwards):
-                with self.sync(one.sync ^ (one.alternating and number % 2 == 1)):
-                    outputs.append(forward(models.batch(self.subject, self.case, at, number), at))
+            for index in range(one.forwards):
+                with self.sync(one.sync ^ (one.alternating and index % 2 == 1)):
+                    outputs.append(call(models.batch(self.subject, self.case, at, index), at))
             if one.interrupted:
                 with self.sync(one.sync), torch.no_grad():
-                    forward(models.batch(self.subject, self.case, at), at)
-        if one.mode in ("train", "eval"):
-            with self.sync(one.sync ^ one.toggled):
-                sum(models.loss(output, self.case) for output in outputs).backward()  # type: ignore[union-attr]
-        self.record(outputs[0].detach().clone())
-        if one.sync and one.mode in ("train", "eval"):
+                    call(models.batch(self.subject, self.case, at), at)
+        self._output = outputs[0].detach()
+        return sum(models.loss(output, self.case) for output in outputs) if one.trains else None  # type: ignore[return-value]
+
+    def backward(self, number: int, loss: Tensor) -> None:
+        with self.sync(self.passes[number].sync ^ self.passes[number].toggled):
+            loss.backward()
+
+    def update(self, number: int) -> None:
+        self.record(self._output.clone())
+        if self.passes[number].sync and self.passes[number].trains:
             self.after_backward()
 
     def record(self, output: Tensor) -> None:
@@ -133,7 +144,7 @@ class DdpLoop(ReplicaLoop):
     def run(self) -> None:
         for name, param in self.model.named_parameters():
             shape = param.shape if param.requires_grad else ()
-            self.mass[name] = expect.widen(torch.zeros(shape, dtype=param.dtype, device=self.subject.device))
+            self.mass[name] = widen(torch.zeros(shape, dtype=param.dtype, device=self.subject.device))
             if param.requires_grad:
                 param.register_hook(partial(_weigh, self.mass[name], 1 / self.subject.world_size))
         super().run()
@@ -164,7 +175,7 @@ class DdpLoop(ReplicaLoop):
 
 def _weigh(mass: Tensor, share: float, gradient: Tensor | None) -> None:
     if gradient is not None and type(gradient) is Tensor:
-        mass.add_(expect.widen(gradient).abs_().nan_to_num_(nan=0.0, posinf=0.0), alpha=share)
+        mass.add_(widen(gradient).abs_().nan_to_num_(nan=0.0, posinf=0.0), alpha=share)
 
 
 class Contest:
@@ -222,7 +233,7 @@ class Contest:
 
     def compare(self, slack: Callable[[int, str], float] = lambda step, name: 0.0) -> None:
         """Weights and buffers must be equal, since no arithmetic differs. Gradients may differ by their reduction."""
-        closeness = expect.Closeness()
+        closeness = Closeness()
         for step, (theirs, ddp) in enumerate(zip(self.theirs.records, self.ddp.records, strict=True), 1):
             expect.same("the names of the parameters", sorted(theirs.parameters), sorted(ddp.parameters))
             for name, (weight, _) in ddp.parameters.items():
@@ -234,17 +245,16 @@ class Contest:
             for name, (weight, gradient) in ddp.parameters.items():
                 found = theirs.parameters[name][1]
                 if not _equal(found, gradient):
-                    tolerance = self._tolerance(step, ddp.mass[name], weight.dtype) + slack(step, name)
-                    closeness.add(step, f"the gradient of {name}", found, gradient, tolerance)
+                    allowed = self._tolerance(step, ddp.mass[name], weight.dtype) + slack(step, name)
+                    closeness.add(step, f"the gradient of {name}", found, gradient, allowed)
             closeness.add(step, "the output", theirs.output, ddp.output, 0.0)
         closeness.conclude()
 
     def _tolerance(self, step: int, mass: Tensor, dtype: torch.dtype) -> Tensor:
-        precision, size = torch.finfo(dtype), self.subject.world_size
+        size = self.subject.world_size
         additions = size + (step if any(one.before == "keep" for one in self.case.passes) else 1)
         # `mass` is a mean over the world, and a gradient may be that of a smaller group.
-        spacing = precision.eps * (size / len(self.peers))
-        return _ULPS * additions * spacing * mass.clamp(precision.smallest_normal, precision.max)
+        return tolerance.reduction(mass, dtype, additions * size / len(self.peers))
 
 
 def _equal(actual: Tensor | None, expected: Tensor | None) -> bool:

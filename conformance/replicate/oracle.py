@@ -4,20 +4,16 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import reference
 
-from ..compare import expect
+from ..compare import expect, tolerance
 from ..subject import Subject
 from . import models
 from .cases import Training
 from .judge import Contest, shrink_weights
 from .models import Model, Moment
-
-_MULTIPLE = 4  # of the round-off that DDP shows
-_MOST_ULPS = 16  # a larger distance is a disagreement, which must not widen the tolerance
 
 
 def course(subject: Subject, case: Training, update: Callable[[Model], Callable[[], object]]) -> Iterator[Model]:
@@ -35,27 +31,17 @@ def course(subject: Subject, case: Training, update: Callable[[Model], Callable[
         model.train(not one.mode.startswith("eval"))
         moments = [Moment(rank, step) for rank in range(subject.world_size)]
         batches = [{"arguments": (models.batch(subject, case, at), at)} for at in moments]
-        trains = one.mode in ("train", "eval")
-        means = reference.mean_gradients(model, batches, loss) if trains else {}
+        means = reference.mean_gradients(model, batches, loss) if one.trains else {}
         for name, param in model.named_parameters():
             kept = param.grad if one.before == "keep" else None
             param.grad = _sum(kept, means.get(name))
         yield model
-        if trains:
+        if one.trains:
             move()
 
 
 def _sum(one: Tensor | None, other: Tensor | None) -> Tensor | None:
     return other if one is None else one if other is None else one + other
-
-
-def round_off(found: Tensor | None, exact: Tensor | None, most_ulps: float = _MOST_ULPS) -> float:
-    """What to allow beside `found`, given how far it is from `exact`."""
-    if found is None or exact is None or not found.numel():
-        return 0.0
-    wide = expect.widen(found).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
-    error = (wide - expect.widen(exact)).abs().nan_to_num(nan=0.0, posinf=0.0).max().item()
-    return min(_MULTIPLE * error, most_ulps * torch.finfo(found.dtype).eps * wide.abs().max().item())
 
 
 def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]]:
@@ -69,4 +55,5 @@ def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]
 def gradient_slack(contest: Contest) -> Callable[[int, str], float]:
     """The oracle runs only once a gradient differs from DDP's at all."""
     exact = functools.cache(lambda: gradients(contest.subject, contest.case))
-    return lambda step, name: round_off(contest.ddp.records[step - 1].parameters[name][1], exact()[step - 1][name])
+    records = contest.ddp.records
+    return lambda step, name: tolerance.round_off(records[step - 1].parameters[name][1], exact()[step - 1][name])

@@ -4,42 +4,21 @@ import hashlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
-from ..case import Case, simpler, to_data
+from ..case import Case, to_data
 from ..clause import Clause
 from ..errors import CannotRun, Failure, Inapplicable, RankFailed
 from ..ranks import Worlds
 from . import execution
+from .outcome import Outcome, Trial
 from .settings import USUAL_TIMEOUT, Settings
+from .shrinking import shrink
 from .timeouts import IDLE_SECONDS, Timeouts
 
 _BATCH = 256  # generated cases are sorted by world size in batches, since a new process group takes time
 _SHRINK_SECONDS = {"quick": 1.0, "certify": 3.0, "deep": 30.0}
-
-
-@dataclass(frozen=True)
-class Trial:
-    case: Case
-    world_size: int
-
-
-@dataclass
-class Outcome:
-    """`witness` is what shows the failure in fresh processes: one trial, unless the fault needs a history."""
-
-    id: str
-    cases: int = 0
-    cases_on_ranks: int = 0
-    inapplicable: int = 0
-    left_out: int = 0
-    world_sizes: list[int] = field(default_factory=list)
-    digest: str = ""
-    seconds: float = 0.0
-    failure: Failure | None = None
-    witness: list[Trial] = field(default_factory=list)
-    not_run: str = ""  # why it could not be judged
 
 
 class ClauseRunner:
@@ -125,36 +104,18 @@ class ClauseRunner:
     def _explain(self, clause: Clause, outcome: Outcome) -> None:
         assert outcome.failure is not None
         *earlier, first = outcome.witness
-        smallest = self._shrink(clause, first, outcome.failure)
+        failure = outcome.failure
+        smallest = shrink(
+            first,
+            lambda trial: bool(self._recurs(clause, trial, failure)) and self._sound(clause, trial),
+            _SHRINK_SECONDS[self.settings.profile],
+        )
         for witness in ([smallest], [first], [first, first], [*earlier, first]):
             self.worlds.close()
-            if failure := [self._recurs(clause, trial, outcome.failure) for trial in witness][-1]:
-                outcome.witness, outcome.failure = witness, failure
+            if again := [self._recurs(clause, trial, failure) for trial in witness][-1]:
+                outcome.witness, outcome.failure = witness, again
                 return
         outcome.failure.message += " (It did not recur in fresh processes: it depends on timing, or on earlier cases.)"
-
-    def _shrink(self, clause: Clause, trial: Trial, failure: Failure) -> Trial:
-        """Greedy. After a cut it goes on from the same place, and it starts over until nothing can be cut."""
-        deadline, tried = time.monotonic() + _SHRINK_SECONDS[self.settings.profile], set()
-        place, progressed = 0, False
-        while time.monotonic() < deadline:
-            fewer = [Trial(trial.case, size) for size in range(2, trial.world_size) if trial.case.fits(size)]
-            variants = (Trial(case, trial.world_size) for case in simpler(trial.case) if case.fits(trial.world_size))
-            candidate = next(itertools.islice(itertools.chain(fewer, variants), place, None), None)
-            if candidate is None and not progressed:
-                break
-            if candidate is None:
-                place, progressed = 0, False
-            elif (
-                repr(candidate) not in tried
-                and self._recurs(clause, candidate, failure)
-                and self._sound(clause, candidate)
-            ):
-                trial, progressed = candidate, True
-            else:
-                tried.add(repr(candidate))
-                place += 1
-        return trial
 
     def _sound(self, clause: Clause, trial: Trial) -> bool:
         """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""

@@ -15,7 +15,8 @@ from ..clause import Clause
 from ..implementation import ROOT
 from ..ranks import Worlds
 from ..ranks.launcher import Launcher
-from .clause_runner import ClauseRunner, Outcome
+from .clause_runner import ClauseRunner
+from .outcome import Outcome
 from .plugin import JobPlugin
 from .settings import Settings
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import pytest
 
 from ..clause import Clause
-from .clause_runner import ClauseRunner, Outcome
+from .clause_runner import ClauseRunner
+from .outcome import Outcome
 
 
 class JobPlugin:

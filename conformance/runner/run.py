@@ -20,7 +20,7 @@ from ..ranks.launcher import Launcher
 from ..reports import folder, terminal
 from ..verdict import certificate, known_failures
 from . import jobs
-from .clause_runner import Outcome
+from .outcome import Outcome
 from .selection import choose
 from .settings import USUAL_WORLD_SIZES, Settings
 

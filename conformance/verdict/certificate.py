@@ -11,7 +11,7 @@ from ..errors import UsageError
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
     from ..clause import Clause
-    from ..runner.clause_runner import Outcome
+    from ..runner.outcome import Outcome
     from .known_failures import Entry
 
 Certificate = dict[str, Any]

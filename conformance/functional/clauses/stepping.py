@@ -16,6 +16,7 @@ from ...clause import clause
 from ...compare import expect
 from ...feature import REFUSALS
 from ...subject import Subject, trusted
+from ...training.loop import Loop
 from ..cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
 from ..judge import Gradients, Judge
 
@@ -195,8 +196,7 @@ def in_ddp(subject: Subject, case: Trajectory) -> None:
         return DistributedDataParallel(_Linear(judge.parameters()), **small)  # type: ignore[arg-type]
 
     def backward(ddp: DistributedDataParallel, step: int) -> Gradients:
-        ddp.zero_grad()
-        ddp(inputs[step - 1]).backward()
+        Loop(ddp, lambda number: ddp(inputs[number - 1])).step(step)
         return expect.snapshot([param.grad for param in ddp.parameters()])
 
     with trusted():

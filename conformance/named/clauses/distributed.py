@@ -19,6 +19,7 @@ from ...compare import expect
 from ...compare.gathering import whole
 from ...ranks import hardware
 from ...subject import Subject, trusted
+from ...training.loop import Loop
 from ..cases import RESUME, STEP, TWO_GROUPS, Op, Param, Sharded
 from ..judge import Twins
 from ..side import Side, like
@@ -147,10 +148,10 @@ def fsdp_resume(subject: Subject, case: Sharded) -> None:
     """With `module=` a `FullyShardedDataParallel`, state is saved under the model's own names and loads back."""
 
     def train(model: nn.Module, optimizer: Any, *steps: int) -> None:
-        for step in steps:
-            model.zero_grad()
-            model(subject.random((4, 3), torch.float32, case.seed, subject.rank, step)).square().sum().backward()
-            optimizer.step()
+        def loss(step: int) -> torch.Tensor:
+            return model(subject.random((4, 3), torch.float32, case.seed, subject.rank, step)).square().sum()
+
+        Loop(model, loss, optimizer).train(*steps)
 
     def named(model: nn.Module, lr: float) -> Any:
         return subject.impl.NamedOptimizer(model.named_parameters(), torch.optim.Adam, module=model, lr=lr)

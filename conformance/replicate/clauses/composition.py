@@ -11,9 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch_private
 from ...clause import clause
-from ...compare import expect
+from ...compare import expect, tolerance
+from ...compare.closeness import Closeness
 from ...ranks import hardware
 from ...subject import Subject, trusted
+from ...training.loop import Loop
 from .. import models, oracle
 from ..cases import Block, Pass, Training
 from ..judge import Contest, broadcasts
@@ -59,7 +61,7 @@ def compose(subject: Subject, case: Training) -> None:
         contest.theirs.model.compile(backend=_as_captured)
     contest.wrap()
     if case.variant == "compile-outside":
-        contest.theirs.forward = torch.compile(contest.theirs.called, backend=_as_captured)
+        contest.theirs.call = torch.compile(contest.theirs.called, backend=_as_captured)
     contest.run().compare()
 
 
@@ -88,12 +90,13 @@ def _train(subject: Subject, case: Training, called: Any, model: nn.Module, data
     """The output at each step, which depends on every weight however it is sharded."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
     dtype, outputs = next(model.parameters()).dtype, []
-    for step in range(1, 6):
-        optimizer.zero_grad()
+
+    def loss(step: int) -> torch.Tensor:
         output = called(models.batch(subject, case, models.Moment(data_rank, step)).to(dtype))
-        models.loss(output, case).backward()
-        optimizer.step()
         outputs.append(output.detach() + 0)  # the addition waits for a collective that is under way
+        return models.loss(output, case)
+
+    Loop(model, loss, optimizer).train(*range(1, 6))
     return outputs
 
 
@@ -123,8 +126,8 @@ def tensor_parallel(subject: Subject, case: Training) -> None:
         subject, case, subject.impl.replicate(model, device_mesh=mesh["data"], **case.options), model, data_rank
     )
     expect.same("the keys of state_dict()", list(model.state_dict()), keys)
-    closeness, drift = expect.Closeness(), 0.0
+    closeness, drift = Closeness(), 0.0
     for step, (output, wanted, precise) in enumerate(zip(found, expected, exact, strict=True), 1):
-        drift = max(drift, oracle.round_off(wanted, precise, 1000))
-        closeness.add(step, "the output", output, wanted, drift + 8 * step * torch.finfo().eps * wanted.abs().max())
+        drift = max(drift, tolerance.drift(wanted, precise))
+        closeness.add(step, "the output", output, wanted, drift + tolerance.computed(wanted, step))
     closeness.conclude()

@@ -10,7 +10,8 @@ from torch import Tensor
 import reference
 
 from ...clause import clause
-from ...compare import expect
+from ...compare import expect, tolerance
+from ...compare.closeness import Closeness
 from ...named.side import through_a_file
 from ...subject import Subject, trusted
 from .. import features, oracle
@@ -78,13 +79,13 @@ def training(subject: Subject, case: Training) -> None:
     with trusted():
         course = oracle.course(subject, case, lambda model: algorithm(model.parameters(), **options).step)
         exact = [expect.snapshot(dict(model.named_parameters())) for model in course]
-    closeness = expect.Closeness()
+    closeness = Closeness()
     for step, (found, ddp) in enumerate(zip(theirs.records, contest.ddp.records, strict=True), 1):
         # Round-off in one weight reaches the others through their gradients, so the worst counts for all.
         weights = {name: weight for name, (weight, _) in ddp.parameters.items()}
-        drift = max(oracle.round_off(weight, exact[step - 1][name], 1000) for name, weight in weights.items())
+        drift = max(tolerance.drift(weight, exact[step - 1][name]) for name, weight in weights.items())
         for name, weight in weights.items():
-            floor = 4 * step * torch.finfo(weight.dtype).eps * expect.widen(weight).abs().clamp(min=options["lr"])
+            floor = tolerance.trained_weight(weight, step, options["lr"])
             closeness.add(step, f"the weight {name}", found.parameters[name][0], weight, drift + floor)
     closeness.conclude()
 

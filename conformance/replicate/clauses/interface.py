@@ -215,7 +215,7 @@ def device_id(subject: Subject, case: Training) -> None:
         return expect.refusal(f"device_id={value!r}", lambda: contest.wrap_theirs(device_id=value), RuntimeError)
     contest.wrap(device_id=device.index if case.variant == "index" and device.type != "cpu" else device)
     replicated = contest.theirs.called
-    contest.theirs.forward = lambda x, at: replicated(x.cpu(), at) if at.step % 2 else replicated(x=x.cpu(), at=at)
+    contest.theirs.call = lambda x, at: replicated(x.cpu(), at) if at.step % 2 else replicated(x=x.cpu(), at=at)
     contest.run().compare()
 
 

@@ -1,0 +1,28 @@
+"""Makes a failing trial as small as time allows."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from ..case import simpler
+from .outcome import Trial
+
+
+def shrink(trial: Trial, still_fails: Callable[[Trial], bool], seconds: float) -> Trial:
+    """Greedy. After a cut it goes on from the same place, and it starts over until nothing can be cut."""
+    deadline, tried = time.monotonic() + seconds, set()
+    place, progressed = 0, False
+    while time.monotonic() < deadline:
+        fewer = [Trial(trial.case, size) for size in range(2, trial.world_size) if trial.case.fits(size)]
+        variants = (Trial(case, trial.world_size) for case in simpler(trial.case) if case.fits(trial.world_size))
+        candidate = next(itertools.islice(itertools.chain(fewer, variants), place, None), None)
+        if candidate is None and not progressed:
+            break
+        if candidate is None:
+            place, progressed = 0, False
+        elif repr(candidate) not in tried and still_fails(candidate):
+            trial, progressed = candidate, True
+        else:
+            tried.add(repr(candidate))
+            place += 1
+    return trial
