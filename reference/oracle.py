@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .containers import map_tensors
+
 Batch = TypeVar("Batch")
 
 
@@ -41,13 +43,4 @@ def mean_gradients(
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(dtype) if dtype and value.is_floating_point() else value
-    if isinstance(value, dict):
-        cast = copy.copy(value)
-        cast.update({key: _cast(item, dtype) for key, item in value.items()})
-        return cast
-    if isinstance(value, list | tuple):
-        rebuild = getattr(value, "_make", type(value))  # named tuples have their own
-        return rebuild(_cast(item, dtype) for item in value)
-    return value
+    return map_tensors(lambda tensor: tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor, value)

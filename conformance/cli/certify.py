@@ -1,15 +1,13 @@
-"""`torchcert certify`: its options, and the choice of launcher."""
+"""`torchcert certify`: its options."""
 
 import argparse
-import gc
 import os
 import secrets
-import signal
 from pathlib import Path
 
 from ..errors import UsageError
 from ..implementation import PARTS, bundled
-from ..ranks import LocalLauncher, torchrun
+from ..ranks import torchrun
 from ..ranks.launcher import Placement
 from ..reports import folder
 from ..runner.settings import LARGEST_NEEDED, PROFILES, USUAL_TIMEOUT, USUAL_WORLD_SIZES, Settings
@@ -86,31 +84,7 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Sett
 
 def forget_earlier_run(arguments: list[str]) -> None:
     """Before the options are validated: even a run that ends in bad usage must not leave an old certificate."""
-    if torchrun.job() is None or os.environ["RANK"] == "0":
+    if (torchrun.job() or (0,))[0] == 0:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         add_report_argument(parser)
         folder.clear(parser.parse_known_args(arguments)[0].report)
-
-
-def run(args: argparse.Namespace) -> int:
-    rank, size = torchrun.job() or (0, None)
-    settings = settings_from(args, size)
-    with LocalLauncher() as local:  # first, so that it imports torch while this process does
-        if rank > 0:
-            return torchrun.serve(local, rank)
-        # An interrupt during the import waits until there is a run to write its certificate.
-        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-        gc.disable()  # collections would take a quarter of the import, and later copy every page into each job
-        from ..runner.run import Run
-
-        gc.freeze()
-        gc.enable()
-        if size is None:
-            return Run(local, settings).perform()
-        launcher, code = torchrun.TorchrunLauncher(local, size), 2
-        try:
-            launcher.connect()
-            code = Run(launcher, settings, size).perform()
-        finally:
-            launcher.dismiss(code)
-        return code

@@ -10,7 +10,7 @@ from .. import __version__
 from ..errors import CannotRun, UsageError
 from ..reports import comparison
 from ..verdict import certificate
-from . import certify, optimizer
+from . import certify, launching, optimizer
 
 
 def _clauses(args: argparse.Namespace) -> int:
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    certify.add_arguments(command("certify", certify.run, "check an implementation against the clauses"))
+    certify.add_arguments(command("certify", launching.run, "check an implementation against the clauses"))
     clauses = command("clauses", _clauses, "list the clauses, or explain one")
     clauses.add_argument("id", nargs="?", metavar="ID")
     clauses.add_argument("--markdown", action="store_true", help="print the specification page")

@@ -82,6 +82,24 @@ def rule(exact: Tensor, noisy: Tensor, start: Tensor, lr: float) -> Tensor:
     return allowed.cummax(dim=0).values.masked_fill(exact.isnan() & noisy.isnan().all(dim=1), 0)
 
 
+# Against one process that trains on the whole batch
+
+MOST_NOISES = 8  # correct float32 runs lie within about 1 of the baseline, and faulty ones thousands away
+FIRST_NOISY_RUNS, MORE_NOISY_RUNS = 3, 20  # in 16 bits, a few runs can all miss the rounding that flips a step
+
+
+def noise(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """One ulp for each element. The mean square counts too, as Adam makes a full step of a gradient near zero."""
+    size = _finite(value.abs())
+    return torch.finfo(dtype).eps * (size + size.double().square().mean().sqrt().to(size.dtype))
+
+
+def noises(distance: float, noisy_distance: float, norm: float) -> float:
+    """A tensor's distance from the baseline, over that of the furthest noisy run. Noise may never reach a tensor."""
+    allowed = noisy_distance + torch.finfo(torch.float32).eps * norm
+    return distance / allowed if allowed else math.inf if distance else 0.0
+
+
 def _finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
 
