@@ -1,18 +1,18 @@
 """Keeps one object on each rank and works on it call by call, so that a hang or a crash is pinned to its phase."""
 
 import math
-import os
 import pickle
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from ..errors import CannotRun, Failure, RankFailed, UsageError
 from ..implementation import ROOT
+from ..ranks import sending
 from ..ranks.launcher import Placement
 from ..ranks.world import World, shared_launcher
+from . import patches
 
 Held = TypeVar("Held")
 Result = TypeVar("Result")
@@ -24,25 +24,28 @@ _held: Any = None
 
 
 class Workers(Generic[Held]):
-    def __init__(self, size: int, device: str, timeout: float) -> None:
+    """`restarted` workers hash strings differently from others. With `grouped`, one rank has a process group too."""
+
+    def __init__(self, size: int, device: str, timeout: float, restarted: bool = False, grouped: bool = False) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise UsageError(f"timeout is {timeout!r}: give a positive number of seconds")
         self._size, self._timeout = size, timeout
-        self._world = World(shared_launcher(), Placement(str(device)))
+        self._world = World(shared_launcher(), Placement(str(device)), restarted, grouped)
         if str(device) != "cpu" and (cards := len(self._world.survey()[0]["cards"])) < size:
             raise CannotRun(f"this needs {size} {device} device(s), and the machine has {cards}")
 
     def create(self, build: Callable[[], Held]) -> None:
         """Build the object on each rank. The user's modules are imported here."""
-        task = partial(_create, _pickled(build), sys.path, os.getcwd())
+        seconds = max(self._timeout, _LOADING_SECONDS)
         try:
-            self._world.run(task, self._size, max(self._timeout, _LOADING_SECONDS))
+            imported = self._world.run(partial(_receive, sending.received(build)), self._size, seconds)[0]
+            self._world.run(partial(_create, patches.find(imported)), self._size, seconds)
         except RankFailed as error:
             raise UsageError(f"it cannot be loaded: {describe(error.failure)}") from None
 
     def call(self, function: Callable[[Held], Result]) -> list[Result]:
         """Each rank's `function(its object)`. After `RankFailed` the objects may be gone."""
-        return self._world.run(partial(_call, _pickled(function)), self._size, self._timeout)
+        return self._world.run(partial(_call, sending.pickled(function)), self._size, self._timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -61,20 +64,16 @@ def require_count(name: str, value: object, least: int) -> None:
         raise UsageError(f"{name} is {value!r}: give a whole number of at least {least}")
 
 
-def _pickled(function: object) -> bytes:
-    import cloudpickle  # the command line imports this module for every command
-
-    try:
-        return cloudpickle.dumps(function)
-    except Exception as error:
-        raise UsageError(f"an argument cannot be sent to a worker ({error}): create it inside your function") from error
-
-
-def _create(payload: bytes, path: list[str], folder: str) -> None:
+def _receive(receive: Callable[[], object]) -> list[str]:
     global _held
-    os.chdir(folder)
-    sys.path[:0] = [entry for entry in path if entry not in sys.path]
-    _held = pickle.loads(payload)()
+    _held = receive()
+    return patches.own_modules()
+
+
+def _create(changed: list[patches.Patch]) -> None:
+    global _held
+    patches.apply(changed)
+    _held = _held()
 
 
 def _call(payload: bytes) -> Any:

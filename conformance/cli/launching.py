@@ -2,31 +2,47 @@
 
 import argparse
 import gc
+import math
 import signal
+import sys
 
 from ..ranks import LocalLauncher, torchrun
+from ..ranks.launcher import Launcher
+from ..runner.settings import Settings
 from .certify import settings_from
+
+_LEAST_JOIN_SECONDS = 30
 
 
 def run(args: argparse.Namespace) -> int:
     rank, size = torchrun.job() or (0, None)
     settings = settings_from(args, size)
-    with LocalLauncher() as local:  # first, so that it imports torch while this process does
-        if rank > 0:
-            return torchrun.serve(local, rank)
-        # An interrupt during the import waits until there is a run to write its certificate.
-        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-        gc.disable()  # collections would take a quarter of the import, and later copy every page into each job
-        from ..runner.run import Run
-
-        gc.freeze()
-        gc.enable()
+    if sign := torchrun.left_over():
+        print(f"torchcert: running locally: torchrun's variables are set, but {sign}", file=sys.stderr)
+    seconds = min(torchrun.JOIN_SECONDS, max(_LEAST_JOIN_SECONDS, 5 * (settings.timeout or math.inf)))
+    # First, so that it imports torch while this process does. Some clauses alone may need no second rank.
+    with LocalLauncher(lazy=bool(settings.only)) as local:
         if size is None:
-            return Run(local, settings).perform()
-        launcher, code = torchrun.TorchrunLauncher(local, size), 2
+            return _perform(local, settings, size)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if rank > 0:
+            return torchrun.serve(local, rank, seconds)
+        launcher, code = torchrun.TorchrunLauncher(local, size), 3
         try:
-            launcher.connect()
-            code = Run(launcher, settings, size).perform()
+            launcher.connect(seconds)
+            code = 2
+            code = _perform(launcher, settings, size)
         finally:
             launcher.dismiss(code)
         return code
+
+
+def _perform(launcher: Launcher, settings: Settings, job_size: int | None) -> int:
+    # An interrupt during the import waits until there is a run to write its certificate.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    gc.disable()  # collections would take a quarter of the import, and later copy every page into each job
+    from ..runner.run import Run
+
+    gc.freeze()
+    gc.enable()
+    return Run(launcher, settings, job_size).perform()

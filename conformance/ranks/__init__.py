@@ -1,7 +1,7 @@
 """Runs functions on supervised worker processes. Only `worker` and `hardware` import torch."""
 
-from .local import LocalLauncher
+from .local import LocalLauncher, shared_launcher
 from .world import World, run_on_ranks
 from .worlds import Worlds
 
-__all__ = ["LocalLauncher", "World", "Worlds", "run_on_ranks"]
+__all__ = ["LocalLauncher", "World", "Worlds", "run_on_ranks", "shared_launcher"]

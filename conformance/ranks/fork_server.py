@@ -1,6 +1,6 @@
 """A process that imports torch once and forks a worker for each connection, in milliseconds.
 
-It ends all of its workers when its standard input closes, which happens however its owner dies.
+It ends its workers and all that they started when its standard input closes, which happens however its owner dies.
 `multiprocessing`'s forkserver would not do: it imports the user's `__main__` again, and only its parent can use it.
 """
 
@@ -15,6 +15,8 @@ import socket
 import sys
 from pathlib import Path
 
+from . import processes
+
 # Without these, every rank pays seconds at its first DDP or optimizer.
 PRELOADED = (
     "conformance.ranks.worker",
@@ -24,11 +26,17 @@ PRELOADED = (
 )
 
 
-def serve(folder: Path, listener: socket.socket) -> None:
+def _preload() -> None:
+    gc.disable()  # collections would take a quarter of the time
     for name in PRELOADED:
         importlib.import_module(name)
+    del sys.path[0]  # our own root
     gc.freeze()  # collections in the workers would otherwise copy every page
-    gc.enable()  # it was off for the imports, of which it takes a quarter
+    gc.enable()
+
+
+def serve(folder: Path, listener: socket.socket) -> None:
+    processes.adopt_orphans()
     if sys.platform == "linux":
         # With more ranks than cores, one of gloo's threads would preempt the holder of a lock and then spin on it.
         with contextlib.suppress(OSError):  # some sandboxes have only one policy
@@ -38,8 +46,10 @@ def serve(folder: Path, listener: socket.socket) -> None:
     signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     workers: set[int] = set()
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
     try:
-        while sys.stdin not in (ready := select.select([listener, wakeup, sys.stdin], [], [])[0]):
+        while not stopping and sys.stdin not in (ready := select.select([listener, wakeup, sys.stdin], [], [])[0]):
             if wakeup in ready:
                 wakeup.recv(4096)
                 _reap(folder, workers)
@@ -50,13 +60,17 @@ def serve(folder: Path, listener: socket.socket) -> None:
         for pid in workers:
             _kill(pid)
             os.waitpid(pid, 0)
-        shutil.rmtree(folder, ignore_errors=True)
+        processes.end_children()
 
 
 def _fork(folder: Path, connection: socket.socket, inherited: list[socket.socket]) -> int:
+    server = os.getpid()
     if pid := os.fork():
         return pid
     try:
+        processes.die_with(server)
+        processes.adopt_orphans()  # so that the server inherits them only when this worker has ended
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -73,8 +87,10 @@ def _reap(folder: Path, workers: set[int]) -> None:
         if ended:
             workers.remove(pid)
             _kill(pid)  # its children, which would keep its connection open
-            (folder / "exit").write_text(str(os.waitstatus_to_exitcode(status)))
-            (folder / "exit").rename(folder / f"{pid}.exit")
+            processes.end_children(but=workers)
+            with contextlib.suppress(OSError):  # the other server has removed the folder, or the disk is full
+                (folder / f"{pid}.part").write_text(str(os.waitstatus_to_exitcode(status)))
+                (folder / f"{pid}.part").rename(folder / f"{pid}.exit")
 
 
 def _kill(pid: int) -> None:
@@ -84,5 +100,15 @@ def _kill(pid: int) -> None:
 
 
 def main() -> None:
-    serve(Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    _, _, folder, descriptor, mode = sys.argv
+    listener = socket.socket(fileno=int(descriptor))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the supervisor's is inherited
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        if mode == "eager" or sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+            _preload()
+            serve(Path(folder), listener)
+    finally:
+        if select.select([sys.stdin], [], [], 0)[0]:  # otherwise the owner lives, and may want the log
+            shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # tearing torch down takes a second

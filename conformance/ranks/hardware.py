@@ -14,6 +14,7 @@ from ..errors import UsageError
 from .launcher import Placement, Rendezvous
 
 _device = torch.device("cpu")
+_store: dist.Store | None = None
 # The supervisor decides what a hang is. A collective that gave up first would turn it into an error.
 _NEVER = timedelta(days=1)
 _NO_BACKENDS = ("undefined", "fake")
@@ -51,8 +52,25 @@ def _card(kind: torch.device, index: int) -> dict[str, str]:
     return {"name": properties.name, "id": str(getattr(properties, "uuid", f"{socket.gethostname()}:{index}"))}
 
 
-def take_device(placement: Placement, rank: int, local_rank: int) -> None:
+def host_store(address: str) -> int:
+    """On rank 0: serve the store that MASTER_PORT stands for, as `init_process_group` would. Returns the port."""
+    global _store
+    family, _, _, _, (resolved, *_) = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server((resolved if resolved in ("127.0.0.1", "::1") else "", 0), family=family)
+    port = listener.getsockname()[1]
+    options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}
+    _store = dist.TCPStore(address, port, is_master=True, **options)
+    return port
+
+
+def take_place(placement: Placement, variables: dict[str, str]) -> None:
+    """Become the rank that torchrun's `variables` describe."""
     global _device
+    os.environ.update(variables)
+    rank, local_rank = int(variables["RANK"]), int(variables["LOCAL_RANK"])
+    if variables["MASTER_ADDR"] == "127.0.0.1":
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(1)
     if placement.device == "cpu":
         return
@@ -70,21 +88,20 @@ def take_device(placement: Placement, rank: int, local_rank: int) -> None:
 
 
 def can_rejoin() -> bool:
-    """DTensor caches meshes for good, and would route a new world's collectives through an old one's groups."""
-    return not (mesh.cache_info().currsize or mesh_of.cache_info().currsize)
+    """Whether the workers can form a new group, after a failure that may have left collectives half done.
+
+    DTensor caches meshes for good, and would use the old groups. NCCL may block for ever in leaving one.
+    """
+    return _device.type == "cpu" and not (mesh.cache_info().currsize or mesh_of.cache_info().currsize)
 
 
-def join(placement: Placement, meeting: Rendezvous | None, rank: int, size: int) -> None:
-    """Leave the present process group, and enter a new one if there is a meeting."""
+def join(placement: Placement, meeting: Rendezvous, rank: int, size: int) -> None:
+    """Enter a new default process group, in place of any that was there."""
     if dist.is_initialized():
         dist.destroy_process_group()
-    subgroup.cache_clear()
-    if meeting is None:
-        return
+    _subgroup.cache_clear()
     store: dist.Store
     if meeting.store is None:
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         store = dist.FileStore(meeting.name, size)
     else:
         store = dist.PrefixStore(meeting.name, dist.TCPStore(*meeting.store, is_master=False))
@@ -96,9 +113,13 @@ def join(placement: Placement, meeting: Rendezvous | None, rank: int, size: int)
     probe.item()
 
 
-@cache
 def subgroup(ranks: tuple[int, ...], backend: str | None = None) -> Any:
     """Collective. Cached, because a group holds threads and sockets until the world ends."""
+    return _subgroup(ranks, backend)
+
+
+@cache
+def _subgroup(ranks: tuple[int, ...], backend: str | None) -> Any:
     return dist.new_group(list(ranks), timeout=_NEVER, backend=backend)
 
 

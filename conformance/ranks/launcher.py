@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Protocol
 
 
@@ -33,17 +34,27 @@ class Remains:
 
 class Worker(Protocol):
     connection: Connection
-    local_rank: int
 
     def record_stack(self) -> None:
         """Have the worker write down where it is, for `end` to return."""
+
+    def pause(self, paused: bool) -> None:
+        """An idle process group still polls its sockets a hundred times a second."""
 
     def end(self) -> Remains:
         """Kill the worker and all that it started."""
 
 
 class Launcher(Protocol):
-    def start(self, rank: int) -> Worker: ...
+    folder: Path  # for scratch files on rank 0's machine; it goes with the launcher, however that ends
+
+    def start(self, rank: int, restarted: bool = False) -> Worker:
+        """Neighbouring ranks hash strings differently, and so does a `restarted` one, as in a real job."""
+
+    def machine(self, rank: int) -> int: ...
+
+    def address(self) -> str:
+        """Where the other ranks reach rank 0."""
 
     def rendezvous(self) -> Rendezvous: ...
 

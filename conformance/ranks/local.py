@@ -1,7 +1,9 @@
 """Starts workers on this machine."""
 
+import atexit
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,61 +13,87 @@ import time
 import uuid
 from multiprocessing.connection import Client
 from pathlib import Path
+from weakref import WeakSet
 
 from ..errors import CannotRun
 from ..implementation import ROOT
+from . import environment
 from .launcher import Remains, Rendezvous
+from .stopwatch import Stopwatch
 
 # Our own root comes first only while our packages are found, so that it cannot hide one of the user's.
-_BOOT = (
-    "import gc, sys; gc.disable(); sys.path.insert(0, sys.argv[3]); "
-    "import conformance.ranks.fork_server as server, reference; del sys.path[0]; server.main()"
-)
-_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "PYTHONHASHSEED": "0",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check initialises CUDA, which a fork cannot inherit
-}
+_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); from conformance.ranks import fork_server; fork_server.main()"
+# One for each fork server. Under these two, small sets such as {"weight", "bias"} come out in opposite orders.
+_HASH_SEEDS = (0, 68)
 _STARTUP_SECONDS = 300
 _TAIL_BYTES = 3000
 
 
 class LocalLauncher:
-    """Owns one fork server. Processes forked from its owner may use it too."""
+    """Owns two fork servers. Processes forked from its owner may use it too.
 
-    def __init__(self) -> None:
+    With `lazy`, the second imports torch only once a worker is asked of it.
+    """
+
+    def __init__(self, lazy: bool = False) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
-        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("w") as log:
+        self.environment = environment.inherited()
+        self._workers: WeakSet[LocalWorker] = WeakSet()
+        self._owner = os.getpid()
+        self._servers = [self._server(seed, lazy and index > 0) for index, seed in enumerate(_HASH_SEEDS)]
+
+    def _server(self, seed: int, lazy: bool) -> subprocess.Popen[bytes]:
+        with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("a") as log:
             with contextlib.chdir(self.folder):  # a socket's path may be only about 100 bytes long
-                listener.bind("socket")
+                listener.bind(f"{seed}.socket")
             listener.listen(64)
-            self._server = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, str(self.folder), str(listener.fileno()), str(ROOT)],
+            arguments = [ROOT, self.folder, listener.fileno(), "lazy" if lazy else "eager"]
+            return subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,  # Ctrl-C is for the supervisor
-                env={**os.environ, **_ENVIRONMENT},
+                env=self.environment | {"PYTHONHASHSEED": str(seed)},
             )
 
-    def start(self, rank: int) -> "LocalWorker":
+    def start(self, rank: int, restarted: bool = False) -> "LocalWorker":
         try:
-            return LocalWorker(self.folder, rank)
+            worker = LocalWorker(self.folder, _HASH_SEEDS[(rank + restarted) % 2])
         except (OSError, EOFError) as error:
             raise CannotRun(f"no worker could be started: {error!r}\n{_tail(self.folder / 'server.log')}") from None
+        self._workers.add(worker)
+        return worker
+
+    @property
+    def in_use(self) -> bool:
+        return any(not worker.connection.closed for worker in self._workers)
+
+    def machine(self, rank: int) -> int:
+        return 0
+
+    def address(self) -> str:
+        return "127.0.0.1"
 
     def rendezvous(self) -> Rendezvous:
         return Rendezvous(str(self.folder / f"{uuid.uuid4().hex}.store"))
 
     def disown(self) -> None:
-        assert self._server.stdin is not None
-        self._server.stdin.close()
+        for server in self._servers:
+            assert server.stdin is not None
+            server.stdin.close()
 
     def close(self) -> None:
+        if os.getpid() != self._owner:
+            return self.disown()
+        for server in self._servers:
+            server.terminate()  # a process that its owner forked may still hold the pipe open
         self.disown()
-        self._server.wait()
+        for server in self._servers:
+            server.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self) -> "LocalLauncher":
         return self
@@ -74,11 +102,30 @@ class LocalLauncher:
         self.close()
 
 
+_shared: list[LocalLauncher] = []
+
+
+def shared_launcher() -> LocalLauncher:
+    """For the calls that a user's process makes. Torch reads variables on import, so other values take a new one."""
+    wanted = environment.inherited()
+    for launcher in [one for one in _shared if one.environment != wanted and not one.in_use]:
+        _shared.remove(launcher)
+        launcher.close()
+    if not any(one.environment == wanted for one in _shared):
+        _shared.append(LocalLauncher())
+    return next(one for one in _shared if one.environment == wanted)
+
+
+@atexit.register
+def _close_shared() -> None:
+    while _shared:
+        _shared.pop().close()
+
+
 class LocalWorker:
-    def __init__(self, folder: Path, local_rank: int) -> None:
-        self.local_rank = local_rank
+    def __init__(self, folder: Path, hash_seed: int) -> None:
         with contextlib.chdir(folder):
-            self.connection = Client("socket", "AF_UNIX")
+            self.connection = Client(f"{hash_seed}.socket", "AF_UNIX")
         if not self.connection.poll(_STARTUP_SECONDS):
             raise TimeoutError(f"torch was not imported within {_STARTUP_SECONDS} s")
         self._pid: int = self.connection.recv()
@@ -109,8 +156,8 @@ class LocalWorker:
                 os.kill(self._pid, number)
 
     def _await_exit(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while not self._exit.exists() and time.monotonic() < deadline:
+        stopwatch = Stopwatch()
+        while not self._exit.exists() and stopwatch.read() < seconds:
             time.sleep(0.002)
         return self._exit.exists()
 

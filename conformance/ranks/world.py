@@ -1,19 +1,18 @@
 """A set of workers that is started once and reused, and the supervision of one function on them."""
 
-import atexit
 import contextlib
 import importlib
 import pickle
-import sys
-import time
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
 from ..errors import CannotRun, Failure, RankFailed
+from . import environment, sending
 from .launcher import Launcher, Placement, Remains, Worker
-from .local import LocalLauncher, LocalWorker
+from .local import shared_launcher
+from .stopwatch import SLICE_SECONDS, Stopwatch
 
 Result = TypeVar("Result")
 
@@ -28,14 +27,20 @@ def _hardware(name: str, *args: Any) -> Any:
 
 
 class World:
-    """Runs a function on the first `size` workers. Those that hang or die are replaced."""
+    """Runs a function on `size` workers, which are all replaced when one hangs or dies, or the size changes.
 
-    def __init__(self, launcher: Launcher, placement: Placement | None = None) -> None:
+    They have a default process group, at size 1 only if `grouped`. `restarted` is as for `Launcher.start`.
+    """
+
+    def __init__(
+        self, launcher: Launcher, placement: Placement | None = None, restarted: bool = False, grouped: bool = True
+    ) -> None:
         self.launcher, self.placement = launcher, placement or Placement()
+        self._restarted, self._grouped = restarted, grouped
         self._workers: dict[int, Worker] = {}
-        self._joined: int | None = None  # the size of the present process group; 1 if there is none
+        self._joined = False
         self._tasks = 0
-        self._prepared: dict[int, bytes] = {}
+        self._prepared = b""
 
     def run(
         self,
@@ -46,7 +51,7 @@ class World:
         prepare: Callable[[], object] | None = None,
         idle_timeout: float | None = None,
     ) -> list[Result]:
-        """Each rank's result, or `RankFailed`. With more than one rank, `function` runs in a process group.
+        """Each rank's result, or `RankFailed`.
 
         `prepare` runs once in each worker, off the clock. With `idle_timeout`, ranks that all rest for so long hang.
         """
@@ -56,13 +61,14 @@ class World:
         try:
             self._assemble(size, prepare)
         except RankFailed as error:
+            self._end()
             raise CannotRun(f"the ranks could not be set up: {error}") from None
         return self._supervise(dict.fromkeys(range(size), pickle.dumps(function)), timeout, idle_timeout)
 
     def survey(self, ranks: Iterable[int] = (0,)) -> list[dict[str, Any]]:
         """What the machine of each rank offers. It takes no device, so it works where there is none."""
         with contextlib.closing(self):
-            self._workers |= {rank: self.launcher.start(rank) for rank in ranks if rank not in self._workers}
+            self._start(ranks)
             task = pickle.dumps(partial(_hardware, "survey", self.placement.device))
             try:
                 return self._supervise(dict.fromkeys(ranks, task), _SETUP_SECONDS)
@@ -70,10 +76,8 @@ class World:
                 raise CannotRun(f"the hardware could not be examined: {error}") from None
 
     def pause(self, paused: bool) -> None:
-        """Local workers only. An idle process group still polls its sockets a hundred times a second."""
         for worker in self._workers.values():
-            if isinstance(worker, LocalWorker):
-                worker.pause(paused)
+            worker.pause(paused)
 
     def close(self) -> None:
         """Workers get a moment to leave by themselves, which lets a coverage tool in them save its data."""
@@ -84,27 +88,31 @@ class World:
         with contextlib.suppress(OSError):
             for worker in self._workers.values():
                 wait([worker.connection], _LEAVING_SECONDS)
-        self._end(list(self._workers))
-        self._tasks = 0
+        self._end()
+
+    def _start(self, ranks: Iterable[int]) -> None:
+        self.close()
+        for rank in ranks:
+            self._workers[rank] = self.launcher.start(rank, self._restarted)
 
     def _assemble(self, size: int, prepare: Callable[[], object] | None) -> None:
-        if self._joined != size and not all(
-            self._set_up(dict.fromkeys(self._workers, partial(_hardware, "can_rejoin")))
-        ):
-            self.close()
-        fresh = [rank for rank in range(size) if rank not in self._workers]
-        self._workers |= {rank: self.launcher.start(rank) for rank in fresh}
-        place = partial(_hardware, "take_device", self.placement)
-        self._set_up({rank: partial(place, rank, self._workers[rank].local_rank) for rank in fresh})
-        if prepare is not None:
-            task = pickle.dumps(prepare)
-            self._set_up({rank: prepare for rank in range(size) if self._prepared.get(rank) != task})
-            self._prepared |= dict.fromkeys(range(size), task)
-        if self._joined != size:
-            meeting = self.launcher.rendezvous() if size > 1 else None
-            join = partial(_hardware, "join", self.placement)
-            self._set_up({rank: partial(join, meeting if rank < size else None, rank, size) for rank in self._workers})
-            self._joined = size
+        ranks = range(size)
+        if len(self._workers) != size or not (self._joined or self._can_rejoin()):
+            self._start(ranks)
+            address, machines = self.launcher.address(), [self.launcher.machine(rank) for rank in ranks]
+            (port,) = self._set_up({0: partial(_hardware, "host_store", address)})
+            place = partial(_hardware, "take_place", self.placement)
+            self._set_up({rank: partial(place, environment.of_rank(rank, machines, (address, port))) for rank in ranks})
+        if prepare is not None and (task := pickle.dumps(prepare)) != self._prepared:
+            self._set_up(dict.fromkeys(ranks, prepare))
+            self._prepared = task
+        if not self._joined and (size > 1 or self._grouped):
+            join = partial(_hardware, "join", self.placement, self.launcher.rendezvous())
+            self._set_up({rank: partial(join, rank, size) for rank in ranks})
+        self._joined = True
+
+    def _can_rejoin(self) -> bool:
+        return all(self._set_up(dict.fromkeys(self._workers, partial(_hardware, "can_rejoin"))))
 
     def _set_up(self, functions: dict[int, Callable[[], object]]) -> list[Any]:
         return self._supervise({rank: pickle.dumps(function) for rank, function in functions.items()}, _SETUP_SECONDS)
@@ -117,14 +125,18 @@ class World:
         if len(replies) == len(tasks) and all(status == "returned" for status, _ in replies.values()):
             return [replies[rank][1] for rank in tasks]
 
-        self._joined = None  # collectives may be left half done
+        if len(self._workers) > 1:  # collectives may be left half done
+            self._joined = False
         silent = [rank for rank in tasks if rank not in replies]
         dead = [rank for rank, (status, _) in sorted(replies.items()) if status == "died"]
         troubled = [(rank, what) for rank, (status, what) in sorted(replies.items()) if status in ("failed", "raised")]
         if not dead and not troubled:
-            raise RankFailed(_hang(self._end(silent, with_stack=True), waited, len(tasks)))
+            for rank in silent:  # ending one rank wakes its peers, so all stacks are taken first
+                self._workers[rank].record_stack()
+            remains = self._end()
+            raise RankFailed(_hang({rank: remains[rank] for rank in silent}, waited, len(tasks)))
         # Peers that finished may wait in the group's teardown for those that did not, so all of them go.
-        remains = self._end(list(tasks) if silent or dead else [])
+        remains = self._end() if silent or dead else {}
         if dead:
             raise RankFailed(
                 Failure("crash", f"the process {remains[dead[0]].status}", dead[0], _show(remains[dead[0]]))
@@ -139,13 +151,12 @@ class World:
         self, ranks: list[int], timeout: float, idle_timeout: float | None
     ) -> tuple[dict[int, tuple[str, Any]], float]:
         """The replies that came in time, and the seconds that it took."""
-        start = time.monotonic()
-        deadline = start + timeout
+        stopwatch, deadline = Stopwatch(), timeout
         pending: dict[Any, int] = {self._workers[rank].connection: rank for rank in ranks}
         replies: dict[int, tuple[str, Any]] = {}
         idle = dict.fromkeys(ranks, 0.0)
-        while pending and (left := deadline - time.monotonic()) > 0:
-            ready: list[Any] = wait(list(pending), left)
+        while pending and (left := deadline - stopwatch.read()) > 0:
+            ready: list[Any] = wait(list(pending), min(left, SLICE_SECONDS))
             for connection in ready:
                 rank = pending[connection]
                 try:
@@ -153,23 +164,27 @@ class World:
                 except (EOFError, OSError):
                     status, payload = "died", 0
                 if status == "idle":
-                    idle[rank] = min(payload, time.monotonic() - start)
+                    idle[rank] = min(payload, stopwatch.read())
                     continue
                 replies[pending.pop(connection)] = (status, payload)
                 if status != "returned":
-                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+                    deadline = min(deadline, stopwatch.read() + _GRACE_SECONDS)
             if idle_timeout and all(idle[rank] >= idle_timeout for rank in pending.values()):
                 break
-        return replies, time.monotonic() - start
+        return replies, stopwatch.read()
 
-    def _end(self, ranks: list[int], with_stack: bool = False) -> dict[int, Remains]:
-        self._joined = None
-        for rank in ranks:
-            self._prepared.pop(rank, None)
-        if with_stack:  # ending one rank wakes its peers, so all stacks are taken first
-            for rank in ranks:
-                self._workers[rank].record_stack()
-        return {rank: self._workers.pop(rank).end() for rank in ranks}
+    def _end(self) -> dict[int, Remains]:
+        workers, self._workers = self._workers, {}
+        self._joined, self._prepared, self._tasks = False, b"", 0
+        remains, lost = {}, None
+        for rank, worker in workers.items():
+            try:
+                remains[rank] = worker.end()
+            except CannotRun as error:  # the others must end all the same
+                lost = error
+        if lost:
+            raise lost
+        return remains
 
 
 def _hang(remains: dict[int, Remains], waited: float, size: int) -> Failure:
@@ -185,24 +200,13 @@ def _show(remains: Remains) -> str:
     return "\n".join(filter(None, [remains.stack, remains.output and f"its last output:\n{remains.output}"]))
 
 
-@cache
-def shared_launcher() -> LocalLauncher:
-    """One fork server for all the calls that a user's process makes."""
-    launcher = LocalLauncher()
-    atexit.register(launcher.close)
-    return launcher
-
-
-def _call_pickled(payload: bytes, path: list[str]) -> Any:
-    sys.path[:0] = [entry for entry in path if entry not in sys.path]
-    return pickle.loads(payload)()
+def _call(receive: Callable[[], Callable[[], Result]]) -> Result:
+    return receive()()
 
 
 def run_on_ranks(
     function: Callable[[], Result], world_size: int = 2, device: str = "cpu", timeout: float = 300
 ) -> list[Result]:
     """Run a user's own function, which may be a closure, on fresh local ranks."""
-    import cloudpickle  # certifying needs none of it
-
-    with contextlib.closing(World(shared_launcher(), Placement(device))) as world:
-        return world.run(partial(_call_pickled, cloudpickle.dumps(function), sys.path), world_size, timeout)
+    with contextlib.closing(World(shared_launcher(), Placement(device), grouped=False)) as world:
+        return world.run(partial(_call, sending.received(function)), world_size, timeout)

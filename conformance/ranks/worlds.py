@@ -1,33 +1,36 @@
 """The worlds on which one runner runs cases of changing sizes."""
 
 from .launcher import Launcher, Placement
-from .local import LocalLauncher
 from .world import World
 
 
 class Worlds:
-    """On the local CPU each size keeps its own workers, and with them its process groups and torch's warm caches.
+    """Each size keeps its own workers. They cannot regroup, since a library may read the size on import.
 
-    Elsewhere one set of workers regroups: each would hold memory on a card, and a torchrun rank has just one.
+    `restarted` gives a second set of the same size, as the processes of a job that was started again.
     """
 
     def __init__(self, launcher: Launcher, placement: Placement | None = None) -> None:
-        self._launcher, self._placement = launcher, placement or Placement()
-        self._apart = isinstance(launcher, LocalLauncher) and self._placement.device == "cpu"
-        self._worlds: dict[int | None, World] = {}
-        self._awake: int | None = None
+        self.launcher, self._placement = launcher, placement or Placement()
+        self._worlds: dict[tuple[int, bool], World] = {}
+        self._awake: tuple[int, bool] | None = None
 
-    def of(self, size: int) -> World:
-        key = size if self._apart else None
+    def of(self, size: int, restarted: bool = False) -> World:
+        key = (size, restarted)
         if key not in self._worlds:
-            self._worlds[key] = World(self._launcher, self._placement)
-        if key != self._awake:
-            self._awake = key
-            for other, world in self._worlds.items():
-                if key == 1 and other != 1:  # the clauses on ranks come first, so their memory can go
-                    world.close()
-                world.pause(other != key)
+            self._worlds[key] = World(self.launcher, self._placement, restarted=restarted)
+        if key != self._awake and self._placement.device == "cpu":  # NCCL's watchdog takes a pause for a hang
+            if self._awake is not None:
+                self._worlds[self._awake].pause(True)
+            self._worlds[key].pause(False)
+        self._awake = key
         return self._worlds[key]
+
+    def keep_only(self, size: int) -> None:
+        """Free the memory of all other workers."""
+        for key, world in self._worlds.items():
+            if key != (size, False):
+                world.close()
 
     def close(self) -> None:
         for world in self._worlds.values():

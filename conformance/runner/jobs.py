@@ -13,7 +13,7 @@ import pytest
 
 from ..clause import Clause
 from ..implementation import ROOT
-from ..ranks import Worlds
+from ..ranks import Worlds, processes
 from ..ranks.launcher import Launcher
 from .clause_runner import ClauseRunner
 from .outcome import Outcome
@@ -25,6 +25,7 @@ _TESTS = ROOT / "properties" / "test_clauses.py"
 _ARGUMENTS = [
     *(str(_TESTS), "-c", os.devnull, "--rootdir", str(_TESTS.parent), "--noconftest"),
     *("--import-mode=importlib", "--assert=plain", "-p", "no:cacheprovider", "-p", "no:faulthandler", "--tb=short"),
+    *("-W", "ignore"),
 ]
 
 
@@ -72,6 +73,9 @@ def _job(
     unused: list[Any],
     core: int | None,
 ) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None
+    processes.die_with(parent.pid)
     if core is not None:
         os.sched_setaffinity(0, {core})
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -84,10 +88,15 @@ def _job(
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
+    worlds = Worlds(launcher, settings.placement)
+
     def claim() -> int:
         with counter.get_lock():
+            index = counter.value
             counter.value += 1
-            return counter.value - 1
+        if index < len(clauses) and not clauses[index].on_ranks:
+            worlds.keep_only(1)  # the clauses on ranks came first
+        return index
 
-    with contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
+    with contextlib.closing(worlds):
         pytest.main(_ARGUMENTS, plugins=[JobPlugin(clauses, ClauseRunner(worlds, settings), claim, sender.send)])

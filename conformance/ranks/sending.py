@@ -1,0 +1,41 @@
+"""Sends a user's own functions, closures too, to workers."""
+
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..errors import UsageError
+
+
+def pickled(value: object) -> bytes:
+    import cloudpickle  # certifying needs none of it
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            # cloudpickle drops the file's name, without which a traceback has no source.
+            if isinstance(obj, types.CodeType):
+                return marshal.loads, (marshal.dumps(obj),)
+            return super().reducer_override(obj)
+
+    try:
+        Pickler(file := io.BytesIO()).dump(value)
+    except Exception as error:
+        raise UsageError(f"an argument cannot be sent to a worker ({error}): create it inside your function") from error
+    return file.getvalue()
+
+
+def received(value: object) -> Callable[[], Any]:
+    """A task that gives a worker this process's import path and working folder, and returns `value` there."""
+    return partial(_receive, pickled(value), list(sys.path), os.getcwd())
+
+
+def _receive(payload: bytes, path: list[str], folder: str) -> Any:
+    os.chdir(folder)
+    sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+    return pickle.loads(payload)
