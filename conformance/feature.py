@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from .case import Case
 from .clause import REGISTERED
+from .compare import tally
 from .errors import Mismatch
 from .subject import Subject
 
@@ -47,7 +48,8 @@ class Feature:
         owner = REGISTERED[self.owner]
         assert self.probe in owner.pinned, f"{self.owner} must pin the probes of its features"
         try:
-            owner.check(subject, self.probe)
+            with tally.counting():  # a probe is no part of the case that asked for it
+                owner.check(subject, self.probe)
         except self.signs:
             return False
         except Mismatch:
@@ -67,11 +69,13 @@ _FEATURES: list[Feature] = []
 _ANSWERS: WeakKeyDictionary[Any, dict[tuple[int, Feature], bool]] = WeakKeyDictionary()
 
 
-def narrowed(subject: Subject, clause_id: str, case: Case) -> Case:
-    """The case without those features of other clauses that the implementation lacks."""
+def narrowed(subject: Subject, clause_id: str, case: Case) -> tuple[Case, frozenset[str]]:
+    """The case without those features of other clauses that the implementation lacks, and the ids of those clauses."""
+    lacking = set()
     for feature in _FEATURES:
         if feature.owner != clause_id and isinstance(case, type(feature.probe)):
             plainer = feature.without(case)
             if plainer != case and not feature.present(subject):
                 case = plainer
-    return case
+                lacking.add(feature.owner)
+    return case, frozenset(lacking)

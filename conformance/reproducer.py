@@ -7,14 +7,15 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from . import catalogue, implementation
+from . import catalogue, implementation, limits
 from .case import from_data, to_data
 from .clause import Clause
-from .errors import CannotRun, Inapplicable, UsageError
+from .errors import CannotRun, Failure, Inapplicable, UsageError
 from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
 from .runner.clause_runner import ClauseRunner
-from .runner.outcome import Outcome, Trial
+from .runner.outcome import Evidence, Outcome, Trial
+from .runner.selection import require_device
 from .runner.settings import Settings
 from .verdict.certificate import printable
 
@@ -66,22 +67,44 @@ def replay(
 ) -> int:
     """Run the cases in order on fresh ranks, print the first failure, and return an exit code of `certify`."""
     impl = sys.argv[1] if len(sys.argv) > 1 else impl
-    settings = Settings(impl, folder, timeout=timeout, placement=Placement(device, backend, shared))
     try:
         if format != FORMAT:
             raise UsageError(f"this reproducer has format {format!r}, and this release reads format {FORMAT}")
+        settings = Settings(impl, folder, timeout=timeout, placement=Placement(device, backend, shared))
         clause = catalogue.find(clause_id)
-        trials = [Trial(from_data(type(clause.pinned[0]), one["case"]), one["world_size"]) for one in cases]
-        with LocalLauncher() as launcher, contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
-            runner = ClauseRunner(worlds, settings)
-            failure = next(filter(None, (runner.attempt(clause, trial) for trial in trials)), None)
+        result = _run(clause, _trials(clause, cases), settings)
     except (UsageError, CannotRun, Inapplicable) as error:
         print(printable(f"{clause_id} could not be checked: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3
-    if failure is None:
-        print(f"{clause_id}: this case passes")
-        return 0
-    print(
-        printable(f"{clause_id}: {failure.kind} on rank {failure.rank}: {failure.message}\n{failure.details}").strip()
-    )
-    return 1
+    if isinstance(result, Failure):
+        print(
+            printable(f"{clause_id}: {result.kind} on rank {result.rank}: {result.message}\n{result.details}").strip()
+        )
+        return 1
+    without = f", without what it lacks of {', '.join(sorted(result.lacking))}" if result.lacking else ""
+    print(f"{clause_id}: this case {'passes' if result.compared else 'no longer fails, and compares nothing'}{without}")
+    return 0
+
+
+def _trials(clause: Clause, cases: list[dict[str, Any]]) -> list[Trial]:
+    try:
+        trials = [Trial(from_data(type(clause.pinned[0]), one["case"]), one["world_size"]) for one in cases]
+    except (TypeError, KeyError, AttributeError) as error:
+        raise UsageError(f"CASES must list dicts with a world_size and a case: {error!r}") from None
+    if not trials:
+        raise UsageError("CASES is empty")
+    for trial in trials:
+        limits.require_count("world_size", trial.world_size, *((2, limits.MOST_RANKS) if clause.on_ranks else (1, 1)))
+    return trials
+
+
+def _run(clause: Clause, trials: list[Trial], settings: Settings) -> Failure | Evidence:
+    with LocalLauncher() as launcher, contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
+        require_device(launcher, settings)
+        runner = ClauseRunner(worlds, settings)
+        for trial in trials:
+            if isinstance(result := runner.judge(clause, trial), Failure):
+                break
+    if isinstance(result, Evidence) and result.left_to and not result.compared:
+        raise CannotRun(f"nothing was compared, because the implementation breaks {min(result.left_to)}")
+    return result

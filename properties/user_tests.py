@@ -1,8 +1,8 @@
 """The clauses as tests in a user's own pytest run."""
 
 import atexit
-import dataclasses
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from conformance.ranks.world import shared_launcher
 from conformance.reports import terminal, wording
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
-from conformance.runner.settings import PROFILES, Settings
+from conformance.runner.settings import Settings
 from conformance.verdict import certificate
 from conformance.verdict.known_failures import read as read_known_failures
 
@@ -38,12 +38,19 @@ def clause_tests(
     known_failures: str | Path | None = None,
 ) -> Callable[[Clause], None]:
     """A test for each clause id: `test_conformance = clause_tests("my_impl.py")`. Options are those of `certify`."""
-    if level not in ("core", "strict") or profile not in PROFILES:
-        raise UsageError(f"level must be core or strict, and profile one of {PROFILES}, not {level!r} and {profile!r}")
-    parts, only = ((value,) if isinstance(value, str) else tuple(value) for value in (parts, only))
-    settings = Settings(implementation.absolute(str(impl)), str(Path.cwd()), parts, level, only, profile, seed, timeout)
-    listed = Path(known_failures) if known_failures else None
-    settings = dataclasses.replace(settings, placement=Placement(device), known_failures=listed)
+    listed = None if known_failures is None else Path(_path("known_failures", known_failures))
+    settings = Settings(
+        impl=implementation.absolute(_path("impl", impl)),
+        folder=str(Path.cwd()),
+        parts=_several("parts", parts),
+        level=level,
+        only=_several("only", only),
+        profile=profile,
+        seed=seed,
+        timeout=timeout,
+        placement=Placement(device),
+        known_failures=listed,
+    )
     known = read_known_failures(listed, torch.__version__) if listed else {}
     _, clauses = choose(shared_launcher(), settings)
 
@@ -56,12 +63,27 @@ def clause_tests(
     @pytest.mark.parametrize("clause", clauses, ids=[clause.id for clause in clauses])
     def test(clause: Clause) -> None:
         outcome = runner().run(clause, generated_cases(clause.id, settings))
-        entry = certificate.clause_entry(clause, outcome, known.get(clause.id), all_cases=profile != "quick")
+        entry = certificate.clause_entry(clause, outcome, known.get(clause.id), profile != "quick", known)
         if entry["status"] == "known-failure":
             pytest.xfail(entry["known_failure"])
+        if "blocked_by" in entry:
+            pytest.xfail(entry["reason"])
         if entry["status"] == "failed":
             pytest.fail(terminal.describe(entry), pytrace=False)
         if entry["status"] == "not-run" or entry.get("stale"):
             pytest.fail(f"{clause.id}: {entry.get('reason', wording.STALE)}", pytrace=False)
 
     return test
+
+
+def _path(name: str, value: object) -> str:
+    """A `Path` is a file or folder, even where the same string would be a bundled name."""
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{name} must be a string or a path, not {value!r}")
+    return value if isinstance(value, str) else str(Path(value).resolve())
+
+
+def _several(name: str, value: Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(value, Iterable):
+        raise UsageError(f"{name} must be a string or a list of strings, not {value!r}")
+    return (value,) if isinstance(value, str) else tuple(value)

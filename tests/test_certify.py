@@ -144,7 +144,7 @@ def test_a_run_that_is_killed_outright_leaves_the_same(tmp_path):
 def test_bad_usage_is_exit_2_and_removes_the_earlier_certificate(option, tmp_path):
     earlier, theirs = write(tmp_path / "certificate.json", "{}"), write(tmp_path / "notes.txt", "mine")
     with pytest.raises(SystemExit) as stop:
-        cli.main(["certify", option, "--report", str(tmp_path)])
+        sys.exit(cli.main(["certify", option, "--report", str(tmp_path)]))
     assert stop.value.code == 2
     assert not earlier.exists()
     assert theirs.exists()

@@ -62,7 +62,7 @@ def failed(kind="mismatch", message="m"):
     return Outcome(TIED.id, 1, failure=Failure(kind, message), witness=[Trial(TIED.pinned[0], 1)])
 
 
-PASSED, LOST, CAPPED = Outcome(TIED.id, 5), Outcome(TIED.id, not_run="lost"), Outcome(TIED.id, left_out=1)
+PASSED, LOST, CAPPED = Outcome(TIED.id, 5, compared=5), Outcome(TIED.id, not_run="lost"), Outcome(TIED.id, left_out=1)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from ..implementation import PARTS, bundled
 from ..ranks import torchrun
 from ..ranks.launcher import Placement
 from ..reports import folder
-from ..runner.settings import LARGEST_NEEDED, PROFILES, USUAL_TIMEOUT, USUAL_WORLD_SIZES, Settings
+from ..runner.settings import LARGEST_NEEDED, LEVELS, PROFILES, USUAL_TIMEOUT, USUAL_WORLD_SIZES, Settings
 
-_MOST_JOBS = 8
+_USUAL_JOBS = 8
 
 
 def add_report_argument(parser: argparse.ArgumentParser) -> None:
@@ -25,36 +25,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--impl", default="reference", help=f"a .py path, a module, or one of {', '.join(bundled())}")
     add("--part", action="append", choices=list(PARTS), default=[], help="repeatable (default: all that it claims)")
-    add("--level", choices=("core", "strict"), default="strict", help="strict includes core (default: strict)")
+    add("--level", choices=LEVELS, default="strict", help="strict includes core (default: strict)")
     add("--only", action="append", default=[], metavar="GLOB", help="clause ids, as 'named.load.*'; repeatable")
     add("--profile", choices=PROFILES, default="certify", help="pinned cases; plus generated ones (default); many more")
     add("--seed", type=int, help="for generated cases (default: 0, and a fresh one for deep)")
-    add("--timeout", type=_positive, metavar="SECONDS", help=f"for one case (default: {USUAL_TIMEOUT:.0f})")
+    add("--timeout", type=float, metavar="SECONDS", help=f"for one case (default: {USUAL_TIMEOUT:.0f})")
     add("--device", default="cpu", help="cpu (default), cuda, or another accelerator type")
     add("--backend", help="of torch.distributed (default: the device's usual)")
     add("--world-size", type=_sizes, metavar="N,N", help="caps the run (default: 2,3, and 4 where a case needs it)")
     add("--share-devices", action="store_true", help="let ranks share a card if there are too few")
-    add("--jobs", type=_count, help=f"clauses side by side (default: one a core up to {_MOST_JOBS}; 1 on a card)")
+    add("--jobs", type=int, help=f"clauses side by side (default: one a core up to {_USUAL_JOBS}; 1 on a card)")
     add("--known-failures", type=Path, metavar="FILE", help="a TOML file of clause ids, each with a reason")
     add_report_argument(parser)
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < 1e6:
-        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds above 0 and below a million")
-    return float(text)
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def _sizes(text: str) -> tuple[int, ...]:
-    if not all(size.strip().isdecimal() and int(size) >= 2 for size in text.split(",")):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of world sizes of at least 2, as 2,3")
-    return tuple(sorted(set(map(int, text.split(",")))))
+    try:
+        return tuple(sorted(set(map(int, text.split(",")))))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of world sizes, as 2,3") from None
 
 
 def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Settings:
@@ -65,6 +54,7 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Sett
         if not args.world_size:  # the job's own size too, or some machines would never take part
             sizes, most = tuple(sorted({size for size in sizes if size < job_size} | {job_size})), job_size
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    usual_jobs = min(cores, _USUAL_JOBS) if args.device == "cpu" else 1
     return Settings(
         impl=args.impl,
         parts=tuple(args.part),
@@ -76,9 +66,10 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Sett
         placement=Placement(args.device, args.backend, args.share_devices),
         world_sizes=sizes,
         most_ranks=most,
-        jobs=1 if job_size else args.jobs or (min(cores, _MOST_JOBS) if args.device == "cpu" else 1),
+        jobs=1 if job_size else usual_jobs if args.jobs is None else args.jobs,
         known_failures=args.known_failures,
         report=args.report,
+        job_size=job_size,
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Mismatch
+from . import tally
 from .expect import at_index, differs, same, same_form
 
 
@@ -39,6 +40,7 @@ class Closeness:
         """Widened tensors whose first dimension is the step. An infinite tolerance accepts anything, even NaN."""
         if expected.numel() == 0:
             return
+        tally.compared()
         tolerance = torch.as_tensor(tolerance, dtype=torch.float64, device=expected.device).expand_as(expected)
         error = (actual - expected).abs().nan_to_num(nan=math.inf, posinf=math.inf)
         error = error.masked_fill(tolerance.isposinf() | ~(actual.isfinite() | expected.isfinite()), 0)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .._torch_private import ShardedTensor
 from ..errors import Mismatch
+from . import tally
 
 _brief = reprlib.Repr()
 _brief.maxother = _brief.maxstring = 120
@@ -18,6 +19,7 @@ _brief.maxlist = _brief.maxdict = 16
 
 
 def that(holds: object, message: str) -> None:
+    tally.compared()
     if not holds:
         raise Mismatch(message)
 
@@ -29,6 +31,7 @@ def refusal(what: str, call: Callable[[], object], *named: type[Exception]) -> N
 
 def refused(what: str, call: Callable[[], object], *named: type[Exception]) -> bool:
     """Whether `call` refuses. Any other exception is an accident, and fails the check."""
+    tally.compared()
     allowed: tuple[type[Exception], ...] = tuple(dict.fromkeys((*named, ValueError, TypeError)))
     try:
         call()
@@ -58,6 +61,7 @@ def snapshot(value: Any) -> Any:
 
 def same(what: str, actual: Any, expected: Any) -> None:
     """Equal to the last bit, and of the same types and dtypes, through any nesting."""
+    tally.compared()
     if isinstance(expected, ShardedTensor | DTensor) or isinstance(actual, ShardedTensor | DTensor):
         same(what, snapshot(actual), snapshot(expected))
     elif isinstance(expected, Tensor) and isinstance(actual, Tensor):
@@ -81,6 +85,7 @@ def differs(what: str, actual: object, expected: object, remark: str = "") -> Mi
 
 
 def same_form(what: str, actual: Tensor, expected: Tensor) -> None:
+    tally.compared()
     for trait in ("shape", "dtype", "layout"):
         if getattr(actual, trait) != getattr(expected, trait):
             raise differs(f"the {trait} of {what}", getattr(actual, trait), getattr(expected, trait))

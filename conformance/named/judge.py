@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..compare import expect
+from ..compare import expect, tally
 from ..errors import Inapplicable, Mismatch
 from ..subject import Subject, trusted
 from .cases import Op, Program
@@ -33,6 +33,7 @@ class Twins:
         self.subject, self.case, self.watch, self.spread = subject, case, watch, spread
         self.build = build or subject.impl.NamedOptimizer
         self.steps, self.scheduled, self.loads_stateless, self.rebuilt = 0, "", False, False
+        self.resumed = False
         self.layout: Layout = [
             ([p.name for p in case.params if p.group is not None and p.group % len(case.groups) == index], options)
             for index, options in enumerate(case.groups)
@@ -61,6 +62,12 @@ class Twins:
 
     def train_on(self) -> None:
         self.play([Op(), Op()])
+
+    def play_to_resume(self) -> None:
+        """For a clause about loading. A `resume` with nothing to save does nothing, and leaves only steps."""
+        self.play().train_on()
+        if not self.resumed:
+            tally.nothing_compared()
 
     def names(self, indices: Iterable[int]) -> list[str]:
         return [self.case.params[index % len(self.case.params)].name for index in indices]
@@ -124,6 +131,7 @@ class Twins:
         grouped = len(self.plain.params) - len(self.ungrouped())
         if self.plain.wrapped.eager and len(self.plain.state()) < grouped:
             return  # a new optimizer would have state for more parameters than the checkpoint
+        self.resumed = True
         checkpoint = self.save("cpu" if "cpu" in op.how else None)
         schedule = self.theirs.scheduler and self.theirs.scheduler.state_dict()
         if "rewind" not in op.how:

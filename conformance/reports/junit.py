@@ -2,8 +2,10 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ..verdict.certificate import Certificate
+from ..verdict.certificate import Certificate, excused
 from . import terminal, wording
+
+_COUNTS = ("cases", "inapplicable", "compared", "rewritten")
 
 
 def render(certificate: Certificate) -> str:
@@ -11,6 +13,9 @@ def render(certificate: Certificate) -> str:
     suite = SubElement(root, "testsuite", name=f"torchcert {certificate['implementation']['name']}")
     for clause in certificate["clauses"]:
         case = SubElement(suite, "testcase", classname=clause["part"], name=clause["id"], time=str(clause["seconds"]))
+        properties = SubElement(case, "properties")
+        for name in (name for name in _COUNTS if name in clause):
+            SubElement(properties, "property", name=name, value=str(clause[name]))
         if clause["status"] == "failed":
             failure = SubElement(case, "failure", type=clause["failure"]["kind"], message=clause["failure"]["message"])
             failure.text = terminal.describe(clause)
@@ -19,7 +24,9 @@ def render(certificate: Certificate) -> str:
         elif clause["status"] == "known-failure":
             SubElement(case, "skipped", message=f"known failure: {clause['known_failure']}")
         elif clause["status"] == "not-run":
-            SubElement(case, "skipped" if clause.get("capped") else "error", message=clause["reason"])
+            SubElement(
+                case, "skipped" if excused(clause, certificate["clauses"]) else "error", message=clause["reason"]
+            )
     if certificate["incomplete"]:  # so that a reader of this file alone never sees green
         SubElement(
             SubElement(suite, "testcase", classname="torchcert", name="run"), "error", message=certificate["incomplete"]

@@ -18,7 +18,10 @@ def print_start(impl: str, clauses: int, profile: str, seed: int) -> None:
 
 def print_progress(entry: dict[str, Any], done: int, total: int) -> None:
     counts = f"{entry['cases']:>5} cases {entry['seconds']:>5.1f} s"
-    print(f"[{done:>2}/{total}] {entry['status']:<13} {entry['id']:<27} {counts}", flush=True)
+    print(
+        f"[{done:>2}/{total}] {entry['status']:<13} {entry['id']:<27} {counts}  {wording.shares(entry)}".rstrip(),
+        flush=True,
+    )
 
 
 def print_summary(certificate: Certificate, report: Path) -> None:

@@ -50,5 +50,36 @@ def caveats(certificate: Certificate) -> list[str]:
     return [
         *(f"Narrowed: {way}" for way in certificate["narrowed"]),
         *(f"Not run: {ids[0] if len(ids) == 1 else f'{len(ids)} clauses'}: {why}" for why, ids in reasons.items()),
+        *_thinned(certificate["clauses"]),
         *([f"Incomplete: {certificate['incomplete']}"] if certificate["incomplete"] else []),
     ]
+
+
+def _thinned(clauses: list[dict[str, Any]]) -> list[str]:
+    """The cases that said less than they were written to. An older certificate has no such counts."""
+    counted = [clause for clause in clauses if "compared" in clause]
+    total = sum(clause["cases"] + clause["inapplicable"] for clause in counted)
+    lines = []
+    if uncompared := total - sum(clause["compared"] for clause in counted):
+        rejected = sum(clause["inapplicable"] for clause in counted)
+        lines.append(
+            f"Not compared: {uncompared} of {total} cases "
+            f"({rejected} inapplicable, {uncompared - rejected} that did not reach their clause's point)"
+        )
+    if rewritten := sum(clause["rewritten"] for clause in counted):
+        owners = sum((Counter(clause["rewritten_for"]) for clause in counted), Counter[str]())
+        lines.append(
+            f"Rewritten: {rewritten} of {total} cases ran without a feature that the implementation lacks: "
+            + ", ".join(f"{id} ({count})" for id, count in owners.most_common())
+        )
+    return lines
+
+
+def shares(clause: dict[str, Any]) -> str:
+    """Empty if every case was compared as it was written."""
+    counts = {
+        "not compared": clause["cases"] - clause.get("compared", clause["cases"]),
+        "inapplicable": clause["inapplicable"],
+        "rewritten": clause.get("rewritten", 0),
+    }
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

@@ -2,17 +2,18 @@
 
 import hashlib
 import itertools
+import operator
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from ..case import Case, to_data
 from ..clause import Clause
 from ..errors import CannotRun, Failure, Inapplicable, RankFailed
 from ..ranks import Worlds
 from . import execution
-from .outcome import Outcome, Trial
+from .outcome import Evidence, Outcome, Trial
 from .settings import USUAL_TIMEOUT, Settings
 from .shrinking import shrink
 from .timeouts import IDLE_SECONDS, Timeouts
@@ -41,11 +42,15 @@ class ClauseRunner:
         return outcome
 
     def attempt(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | None:
+        result = self.judge(clause, trial, timeout)
+        return result if isinstance(result, Failure) else None
+
+    def judge(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | Evidence:
         """Raises `Inapplicable` if the trusted side rejects the case."""
         settings, timeouts = self.settings, self._timeouts
         deadline = time.monotonic() + timeouts.seconds
         try:
-            self.worlds.of(trial.world_size).run(
+            by_rank = self.worlds.of(trial.world_size).run(
                 partial(execution.check, settings.impl, settings.folder, clause.id, trial.case),
                 trial.world_size,
                 timeout or timeouts.seconds,
@@ -55,18 +60,18 @@ class ClauseRunner:
         except RankFailed as error:
             timeouts.waited_out += error.failure.kind == "hang" and timeout is None and time.monotonic() >= deadline
             return error.failure
-        return None
+        return reduce(operator.or_, by_rank)
 
     def _search(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> None:
-        digest, rejection = hashlib.sha256(), ""
+        digest = hashlib.sha256()
         earlier: list[Trial] = []
         for trial, pinned in self._trials(clause, generated, outcome):
             try:
-                outcome.failure = self.attempt(clause, trial)
+                result = self.judge(clause, trial)
             except Inapplicable as error:
-                rejection = f"{error}, for the case {to_data(trial.case)}"
+                outcome.rejection = f"{error}, for the case {to_data(trial.case)}"
                 if pinned:
-                    raise CannotRun(f"the judge could not run a pinned case: {rejection}") from None
+                    raise CannotRun(f"the judge could not run a pinned case: {outcome.rejection}") from None
                 outcome.inapplicable += 1
                 continue
             outcome.cases += 1
@@ -74,12 +79,12 @@ class ClauseRunner:
             outcome.world_sizes = sorted({*outcome.world_sizes, trial.world_size})
             digest.update(ascii(trial).encode())
             outcome.digest = digest.hexdigest()[:16]
-            if outcome.failure is not None:
-                outcome.witness = [*earlier, trial]
+            if isinstance(result, Failure):
+                outcome.compared += 1
+                outcome.failure, outcome.witness = result, [*earlier, trial]
                 return
+            outcome.count(result)
             earlier = [trial]
-        if outcome.inapplicable > outcome.cases:
-            raise CannotRun(f"the judge could not run most of the cases, the last because of {rejection}")
 
     def _trials(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> Iterator[tuple[Trial, bool]]:
         """Cases take turns at the world sizes. Outside `quick`, a pinned one runs at all of them."""

@@ -8,17 +8,22 @@ import torch.distributed as dist
 from .. import feature, implementation
 from ..case import Case
 from ..catalogue import CLAUSES
+from ..compare import tally
 from ..ranks import hardware
 from ..subject import Subject
+from .outcome import Evidence
 
 
 def prepare(spec: str, folder: str) -> None:
     implementation.load(spec, folder)
 
 
-def check(spec: str, folder: str, clause_id: str, case: Case) -> None:
+def check(spec: str, folder: str, clause_id: str, case: Case) -> Evidence:
     place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
-        CLAUSES[clause_id].check(subject, feature.narrowed(subject, clause_id, case))
+        case, lacking = feature.narrowed(subject, clause_id, case)
+        with tally.counting() as counted:
+            CLAUSES[clause_id].check(subject, case)
+    return Evidence(counted.comparisons > 0, frozenset(filter(None, [counted.left_to])), lacking)

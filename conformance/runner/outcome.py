@@ -12,6 +12,19 @@ class Trial:
     world_size: int
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """What a case that did not fail showed. `lacking` are the clauses whose features were taken out of it."""
+
+    compared: bool
+    left_to: frozenset[str] = frozenset()
+    lacking: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Evidence") -> "Evidence":
+        """Of two ranks. One that compared is enough, since some clauses concern only the rank that refuses."""
+        return Evidence(self.compared or other.compared, self.left_to | other.left_to, self.lacking | other.lacking)
+
+
 @dataclass
 class Outcome:
     """`witness` is what shows the failure in fresh processes: one trial, unless the fault needs a history."""
@@ -27,3 +40,17 @@ class Outcome:
     failure: Failure | None = None
     witness: list[Trial] = field(default_factory=list)
     not_run: str = ""  # why it could not be judged
+    compared: int = 0
+    left_to: dict[str, int] = field(default_factory=dict)  # cases that compared nothing, by the clause to blame
+    rewritten: int = 0
+    rewritten_for: dict[str, int] = field(default_factory=dict)
+    rejection: str = ""  # why the last inapplicable case was so
+
+    def count(self, evidence: Evidence) -> None:
+        self.compared += evidence.compared
+        self.rewritten += bool(evidence.lacking)
+        for id in sorted(evidence.lacking):
+            self.rewritten_for[id] = self.rewritten_for.get(id, 0) + 1
+        if evidence.left_to and not evidence.compared:
+            id = min(evidence.left_to)
+            self.left_to[id] = self.left_to.get(id, 0) + 1

@@ -22,7 +22,7 @@ from ..verdict import certificate, known_failures
 from . import jobs
 from .outcome import Outcome
 from .selection import choose
-from .settings import USUAL_WORLD_SIZES, Settings
+from .settings import Settings
 
 
 class Run:
@@ -99,13 +99,10 @@ class Run:
                     self._entry(catalogue.CLAUSES[outcome.id]), len(self.outcomes), len(self.clauses)
                 )
 
-    def _capped_sizes(self) -> list[int]:
-        return [size for size in USUAL_WORLD_SIZES if size > self.settings.most_ranks]
-
     def _entry(self, clause: Clause) -> dict[str, Any]:
         outcome = self.outcomes.get(clause.id, Outcome(clause.id, not_run="the run ended before it"))
-        all_cases = self.settings.profile != "quick" and not (clause.on_ranks and self._capped_sizes())
-        return certificate.clause_entry(clause, outcome, self.known.get(clause.id), all_cases)
+        all_cases = self.settings.profile != "quick" and not (clause.on_ranks and self.settings.sizes_left_out)
+        return certificate.clause_entry(clause, outcome, self.known.get(clause.id), all_cases, self.known)
 
     def _narrowed(self) -> list[str]:
         settings, ways = self.settings, []
@@ -114,7 +111,7 @@ class Run:
         if settings.profile == "quick":
             ways.append("the profile quick left out the generated cases")
         if any(clause.on_ranks for clause in self.clauses):
-            ways += [f"world size {size} was left out" for size in self._capped_sizes()]
+            ways += [f"world size {size} was left out" for size in settings.sizes_left_out]
         larger = [
             f"{c.id} ({n})" for c in self.clauses if c.id in self.outcomes and (n := self.outcomes[c.id].left_out)
         ]

@@ -14,6 +14,7 @@ from .settings import USUAL_TIMEOUT, Settings
 
 def choose(launcher: Launcher, settings: Settings, ranks: int = 1) -> tuple[dict[str, Any], list[Clause]]:
     """The implementation's identity, which must be the same on all `ranks`, and the clauses."""
+    require_device(launcher, settings)
     identity = _identify(launcher, settings, ranks)
     if unclaimed := [part for part in settings.parts if part not in identity["parts"]]:
         raise UsageError(f"{settings.impl} does not claim {unclaimed[0]}, only {', '.join(identity['parts'])}")
@@ -22,6 +23,12 @@ def choose(launcher: Launcher, settings: Settings, ranks: int = 1) -> tuple[dict
         if not catalogue.select(parts, settings.level, [glob]):
             raise UsageError(f"--only {glob} matches no clause of {', '.join(parts)} at level {settings.level}")
     return identity, catalogue.select(parts, settings.level, settings.only)
+
+
+def require_device(launcher: Launcher, settings: Settings) -> None:
+    """Raises `UsageError` if torch knows no such type of device."""
+    if settings.placement.device != "cpu":
+        World(launcher, settings.placement).survey()
 
 
 def _identify(launcher: Launcher, settings: Settings, ranks: int) -> dict[str, Any]:

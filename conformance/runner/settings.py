@@ -1,11 +1,15 @@
-"""What a run was asked to do."""
+"""What a run was asked to do. Every way to start one builds these, so they are validated here alone."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import limits
 from ..case import Case
+from ..errors import UsageError
+from ..implementation import PARTS
 from ..ranks.launcher import Placement
 
+LEVELS = ("core", "strict")
 PROFILES = ("quick", "certify", "deep")
 USUAL_WORLD_SIZES = (2, 3)
 LARGEST_NEEDED = 4  # for a 2-D mesh, or two groups of two
@@ -28,8 +32,41 @@ class Settings:
     jobs: int = 1
     known_failures: Path | None = None
     report: Path = Path("torchcert-report")
+    job_size: int | None = None  # of a torchrun job, whose ranks may be on several machines
+
+    def __post_init__(self) -> None:
+        limits.require_text("impl", self.impl)
+        limits.require_text("folder", self.folder)
+        for part in self.parts:
+            limits.require_choice("a part", part, PARTS)
+        for glob in self.only:
+            limits.require_text("a glob of only", glob)
+        limits.require_choice("level", self.level, LEVELS)
+        limits.require_choice("profile", self.profile, PROFILES)
+        limits.require_count("seed", self.seed, -(2**63), 2**63 - 1)
+        limits.require_count("jobs", self.jobs, 1, limits.MOST_JOBS)
+        if self.timeout is not None:
+            limits.require_timeout("timeout", self.timeout)
+        for size in (*self.world_sizes, self.most_ranks):
+            limits.require_count("a world size", size, 2, self.job_size or limits.MOST_RANKS)
+        _require_placement(self.placement)
+
+    @property
+    def sizes_left_out(self) -> list[int]:
+        return [size for size in USUAL_WORLD_SIZES if size not in self.world_sizes]
 
     def sizes_for(self, case: Case) -> list[int]:
         """The world sizes at which a case for several ranks runs. None, if the cap leaves it out."""
         chosen = [size for size in self.world_sizes if case.fits(size)]
         return chosen or [size for size in range(2, self.most_ranks + 1) if case.fits(size)][:1]
+
+
+def _require_placement(placement: Placement) -> None:
+    """Whether torch knows the names is for a worker to say."""
+    limits.require_text("device", placement.device)
+    if ":" in placement.device:
+        raise UsageError(f"device takes a type, as cuda, not {placement.device!r}: each rank picks its own card")
+    if placement.backend is not None:
+        limits.require_text("backend", placement.backend)
+    if not isinstance(placement.shared, bool):
+        raise UsageError(f"shared must be True or False, not {placement.shared!r}")

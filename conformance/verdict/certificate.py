@@ -3,11 +3,13 @@
 import json
 import pprint
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..case import to_data
 from ..errors import UsageError
+from . import floor
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
     from ..clause import Clause
@@ -28,9 +30,14 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def clause_entry(clause: "Clause", outcome: "Outcome", known: "Entry | None", all_cases: bool) -> dict[str, Any]:
-    """`all_cases` says that neither the profile nor a cap took cases from this clause."""
-    counts = ("cases", "cases_on_ranks", "inapplicable", "left_out", "world_sizes", "digest", "seconds")
+def clause_entry(
+    clause: "Clause", outcome: "Outcome", known: "Entry | None", all_cases: bool, listed: Collection[str] = ()
+) -> dict[str, Any]:
+    """`all_cases`: neither the profile nor a cap took cases from this clause. `listed`: all the known failures."""
+    counts = (
+        *("cases", "cases_on_ranks", "inapplicable", "left_out", "compared", "left_to", "rewritten", "rewritten_for"),
+        *("world_sizes", "digest", "seconds"),
+    )
     entry = {"id": clause.id, "part": clause.part, "level": clause.level, "requirement": clause.requirement}
     entry |= {"status": "passed"} | {name: getattr(outcome, name) for name in counts}
     if known:
@@ -51,21 +58,30 @@ def clause_entry(clause: "Clause", outcome: "Outcome", known: "Entry | None", al
         }
     if outcome.not_run:
         return entry | {"status": "not-run", "reason": printable(outcome.not_run)}
+    if shortfall := floor.shortfall(outcome, listed):
+        return entry | {"status": "not-run"} | shortfall | {"reason": printable(shortfall["reason"])}
     if not outcome.cases:
         return entry | {"status": "not-run", "reason": "all of its cases need more ranks", "capped": True}
     return entry | ({"stale": True} if known and all_cases and not outcome.left_out else {})
+
+
+def excused(clause: dict[str, Any], clauses: list[dict[str, Any]]) -> bool:
+    """Whether a clause that did not run is accounted for: by a cap, or by known failures none of which passed."""
+    blockers = clause.get("blocked_by", [])
+    mended = any(other["id"] in blockers and other["status"] == "passed" for other in clauses)
+    return bool(clause.get("capped") or (blockers and not mended))
 
 
 def verdict(certificate: Certificate) -> str:
     clauses = certificate["clauses"]
     if any(clause["status"] == "failed" or clause.get("stale") for clause in clauses):
         return "failed"
-    unfinished = any(clause["status"] == "not-run" and not clause.get("capped") for clause in clauses)
+    unfinished = any(clause["status"] == "not-run" and not excused(clause, clauses) for clause in clauses)
     if certificate["incomplete"] or unfinished or not any(clause["cases"] for clause in clauses):
         return "incomplete"
     if certificate["narrowed"]:
         return "partial"
-    return "known-failures" if any(clause["status"] == "known-failure" for clause in clauses) else "certified"
+    return "certified" if all(clause["status"] == "passed" for clause in clauses) else "known-failures"
 
 
 def read(path: Path) -> Certificate:

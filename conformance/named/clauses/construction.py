@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...clause import clause
-from ...compare import expect
+from ...compare import expect, tally
 from ...errors import Inapplicable
 from ...subject import Subject
 from ..cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
@@ -196,7 +196,7 @@ def add_is_atomic(subject: Subject, case: Program) -> None:
     except Exception:
         twins.compare("after a refused add_param_group")
     else:
-        return  # that it was accepted is for named.groups.add to say
+        return tally.nothing_compared(left_to="named.groups.add")
     spare = [index for index, param in enumerate(case.params) if param.name in twins.ungrouped()]
     additions = [Op("add", [index]) for index in reversed(spare)] if ADDS_GROUPS.present(subject) else []
     twins.play([STEP, *additions, STEP, STEP])

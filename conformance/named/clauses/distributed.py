@@ -57,7 +57,7 @@ def _mesh(subject: Subject, layout: str) -> Any:
 def dtensor_resume(subject: Subject, case: Sharded) -> None:
     """With `fully_shard` parameters, resume is exact and placements are kept."""
     spread = functools.partial(_fully_sharded, mesh=_mesh(subject, case.layout), layout=case.layout)
-    Twins(subject, case, spread=spread).play().train_on()
+    Twins(subject, case, spread=spread).play_to_resume()
 
 
 def _share_files(folder: Path) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import _torch_private
 from ...clause import clause
-from ...compare import expect
+from ...compare import expect, tally
 from ...errors import Inapplicable
 from ...subject import Subject, trusted
 from ..cases import LOOK, RESUME, STEP, TWO_GROUPS, Op, Param, Program
@@ -58,7 +58,7 @@ def resume(subject: Subject, case: Program) -> None:
     whatever the order of parameters and groups, and whatever became of the parameters' flags and gradients after
     initialisation. State comes back to its device, wherever the checkpoint is. Applies when the same parameters have
     state on both sides."""
-    Twins(subject, case).play().train_on()
+    Twins(subject, case).play_to_resume()
 
 
 def _tensors(states: dict[str, Any]) -> dict[str, Tensor]:
@@ -132,7 +132,7 @@ def partial(subject: Subject, case: Program) -> None:
 )
 def live_groups(subject: Subject, case: Program) -> None:
     """After a load, `param_groups` shows the loaded options and still steers the step."""
-    Twins(subject, case, watch=("param_groups", "state_dict")).play().train_on()
+    Twins(subject, case, watch=("param_groups", "state_dict")).play_to_resume()
 
 
 @clause(
@@ -148,7 +148,7 @@ def scheduler_order(subject: Subject, case: Program) -> None:
     """A checkpoint taken under a scheduler loads before or after the new scheduler is built."""
     twins = Twins(subject, case)
     if any("momentum" in how for op in case.ops for how in op.how) and not hasattr(twins.theirs.optimizer, "defaults"):
-        raise Inapplicable("these schedulers need `defaults`, which named.protocol asks for")
+        return tally.nothing_compared(left_to="named.protocol")  # these schedulers need `defaults`
     twins.play().require_state()
     if not twins.scheduled:
         raise Inapplicable("there is no scheduler")
@@ -178,7 +178,7 @@ def scheduler_order(subject: Subject, case: Program) -> None:
 def precision(subject: Subject, case: Program) -> None:
     """State keeps its type, dtype and value, whatever the parameter's dtype, where saved and live state have the same
     dtype."""
-    Twins(subject, case).play().train_on()
+    Twins(subject, case).play_to_resume()
 
 
 @clause(
@@ -211,7 +211,7 @@ def stateless(subject: Subject, case: Program) -> None:
     """An optimizer without state (plain SGD) loads its own checkpoint."""
     twins = Twins(subject, case)
     twins.loads_stateless = True
-    twins.play().train_on()
+    twins.play_to_resume()
 
 
 @clause(

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...clause import clause
-from ...compare import expect
+from ...compare import expect, tally
 from ...errors import Inapplicable
 from ...subject import Subject
 from ..cases import LOOK, STEP, TWO_GROUPS, Op, Param, Program
@@ -41,6 +41,12 @@ STRANGERS = (
     "split",
     "ungrouped",
 )
+# The other variants may be accepted.
+_DEMANDS_REFUSAL = {
+    **dict.fromkeys(MISMATCHES, "named.load.mismatch"),
+    **dict.fromkeys(RESHAPES, "named.load.shape"),
+    "uninitialised": "named.load.uninitialised",
+}
 
 
 def _pick(items: Any, index: int) -> Any:
@@ -141,7 +147,8 @@ def atomic(subject: Subject, case: Program) -> None:
     except Exception:
         twins.compare(f"after a refused load ({case.variant})")
         twins.play([Op("set", options={"lr": 0.2})]).train_on()
-    # Whether it had to be refused is for the other clauses to say.
+    else:
+        tally.nothing_compared(left_to=_DEMANDS_REFUSAL.get(case.variant, ""))
 
 
 def _estrange(checkpoint: Checkpoint, case: Program) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..._torch_private import sharded_tensor, sharding_spec
 from ...clause import clause
-from ...compare import expect
+from ...compare import expect, tally
 from ...errors import Inapplicable
 from ...subject import Subject, trusted
 from ..cases import Shard, Shards
@@ -100,16 +100,24 @@ def _changed(subject: Subject, case: Shards) -> list[Any]:
     return _boxes(changed, size, _WIDTH + (case.variant == "wider"))
 
 
-def _load_changed(subject: Subject, case: Shards, must_refuse: bool) -> None:
+def _load_changed(subject: Subject, case: Shards) -> None:
     """The other ranks take part, as the implementation may communicate. They may load, or refuse too."""
     optimizer, _, checkpoint = _prepared(subject, case, _changed(subject, case))
-    if must_refuse:
+    if _demands_refusal(subject, case):
         expect.refusal(
             f"a checkpoint with other shards ({case.variant})", lambda: optimizer.load_state_dict(checkpoint)
         )
     else:
         with contextlib.suppress(Exception):
             optimizer.load_state_dict(checkpoint)
+
+
+def _demands_refusal(subject: Subject, case: Shards) -> str:
+    """The clause under which this rank must refuse the changed shards, if there is one."""
+    live, saved = _local(subject, _boxes(case, subject.world_size)), _local(subject, _changed(subject, case))
+    if case.variant in RECOUNTS:
+        return "named.shards.count" if len(live) != len(saved) else ""
+    return "named.shards.layout" if live != saved or "dense" in case.variant else ""
 
 
 def _load_reordered(subject: Subject, case: Shards) -> None:
@@ -136,8 +144,7 @@ def load(subject: Subject, case: Shards) -> None:
 @clause("named.shards.count", "core", *(Shards(shards=_SEVERAL, variant=v) for v in RECOUNTS), on_ranks=True)
 def count(subject: Subject, case: Shards) -> None:
     """Refuses another number of local shards (`ValueError`), on each rank where it differs."""
-    live, saved = _local(subject, _boxes(case, subject.world_size)), _local(subject, _changed(subject, case))
-    _load_changed(subject, case, must_refuse=len(live) != len(saved))
+    _load_changed(subject, case)
 
 
 @clause(
@@ -152,8 +159,7 @@ def layout(subject: Subject, case: Shards) -> None:
     """Refuses shards of other offsets or sizes, and dense for sharded or the reverse (`ValueError`)."""
     if case.variant == "reordered":
         return _load_reordered(subject, case)
-    live, saved = _local(subject, _boxes(case, subject.world_size)), _local(subject, _changed(subject, case))
-    _load_changed(subject, case, must_refuse=live != saved or "dense" in case.variant)
+    _load_changed(subject, case)
 
 
 @clause(
@@ -170,3 +176,5 @@ def atomic(subject: Subject, case: Shards) -> None:
         optimizer.load_state_dict(checkpoint)
     except Exception:
         expect.same("state after a refused load", _state(optimizer, params), before)
+    else:
+        tally.nothing_compared(left_to=_demands_refusal(subject, case))

@@ -10,7 +10,7 @@ from torch import Tensor
 import reference
 
 from ...clause import clause
-from ...compare import expect, tolerance
+from ...compare import expect, tally, tolerance
 from ...compare.closeness import Closeness
 from ...named.side import through_a_file
 from ...subject import Subject, trusted
@@ -206,7 +206,7 @@ def late_comm_hook(subject: Subject, case: Training) -> None:
     """A hook registered after the first forward is used, or refused."""
     contest, taken = Contest(subject, case).wrap(), []
     if not hasattr(contest.theirs.called, "register_comm_hook"):
-        return  # that there are no hooks at all is for replicate.comm-hook to say
+        return tally.nothing_compared(left_to="replicate.comm-hook")
 
     def register(step: int) -> None:
         def call() -> None:

@@ -7,6 +7,7 @@ from torch import nn
 
 from ... import _torch_private
 from ...clause import clause
+from ...compare import tally
 from ...subject import Subject
 from .. import models
 from ..cases import Block, Pass, Training
@@ -105,9 +106,9 @@ def ignore_list(subject: Subject, case: Training) -> None:
 def buffers(subject: Subject, case: Training) -> None:
     """Buffers of every kind are synchronised when DDP does so, under the same options."""
     contest = Contest(subject, case).wrap()
-    # Whether sync can be switched off is for replicate.accumulate to say.
-    if all(one.sync for one in case.passes) or hasattr(contest.theirs.called, "set_requires_gradient_sync"):
-        contest.run().compare()
+    if not all(one.sync for one in case.passes) and not hasattr(contest.theirs.called, "set_requires_gradient_sync"):
+        return tally.nothing_compared(left_to="replicate.accumulate")
+    contest.run().compare()
 
 
 @clause("replicate.pre-hook", "strict", *(Training(variant=when) for when in ("before", "after", "prepended")))

@@ -1,0 +1,35 @@
+"""Counts what a check compares, so that a case that looked at nothing is not taken for one that passed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class Tally:
+    """If nothing was compared because the implementation breaks another clause, `left_to` is that clause."""
+
+    comparisons: int = 0
+    left_to: str = ""
+
+
+_open = [Tally()]
+
+
+@contextmanager
+def counting() -> Iterator[Tally]:
+    """What is compared inside counts for this tally, and for no outer one."""
+    _open.append(Tally())
+    try:
+        yield _open[-1]
+    finally:
+        _open.pop()
+
+
+def compared() -> None:
+    _open[-1].comparisons += 1
+
+
+def nothing_compared(left_to: str = "") -> None:
+    """The case did not reach the point of its clause. What was compared so far was set-up."""
+    _open[-1].comparisons, _open[-1].left_to = 0, left_to
