@@ -4,10 +4,12 @@ import copy
 import importlib.util
 import os
 import runpy
+import sys
 import time
 from functools import partial
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +22,7 @@ from conformance._torch_private import replicate as torch_replicate
 from conformance.errors import CannotRun, UsageError
 from torchcert import check_model
 
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each worker would import pytest
 pytestmark = pytest.mark.filterwarnings("error")
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -121,7 +124,7 @@ def test_a_closure_over_one_model_with_sparse_gradients():
             "step 1, rank 0: the gra",
         ),
         (network, partial(by_hand, reduce=through_half), "step 1, rank 0: the gradient"),
-        (network, partial(by_hand, reduce=late_slip), "step 3, rank 1: the gradient of 3.bias.*oracle agrees"),
+        (network, partial(by_hand, reduce=late_slip), "step 3, rank 1: the gradient of 3.bias.*float64 agrees"),
         (network, partial(by_hand, reduce=lambda *_: 1 / 0), "step 1, rank 0: under the wrapper: ZeroDivisionError"),
         (network, lambda model: os._exit(3) if dist.get_rank() else model, "wrapping the model, rank 1.*crash"),
     ],

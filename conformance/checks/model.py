@@ -1,17 +1,26 @@
 """Checks that a user's model trains under their data-parallel wrapper as it does under plain DDP."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
+from operator import methodcaller
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CannotRun, Mismatch, RankFailed, UsageError
+from ..ranks.world import shared_launcher
+from .messages import printable_errors, warn
+from .model_job import Comparison, Job
 from .workers import Result, Workers, describe, require_count
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from .model_judge import ModelJudge
+# Causes before effects: one rank's wrong weights or buffers make the gradients of all ranks wrong.
+_KINDS = ("weights", "buffers", "gradients")
 
 
 def check_model(
@@ -30,41 +39,134 @@ def check_model(
 
     `build_batch(rank, step)` gives what `loss(model, batch)` turns into a scalar. `wrap` returns what is to be called,
     or None if it works in place. `ddp_options` go to the DDP that judges, and `timeout` is the seconds for one step.
-    Raises `AssertionError` with the first step, rank and tensor that differ. If plain DDP cannot train the model,
-    nothing is judged: that is a `UsageError`, or `CannotRun` after a hang or a crash.
+    Raises `AssertionError` with the first step, rank and tensor that differ, and `CannotRun` if it could not have
+    failed, or cannot tell round-off from a fault. If plain DDP raises for the model, that is a `UsageError`.
     """
     __tracebackhide__ = True
-    _require_functions(build_model=build_model, build_batch=build_batch, loss=loss, wrap=wrap)
-    require_count("world_size", world_size, 2)
-    require_count("steps", steps, 1)
-    with Workers["ModelJudge"](world_size, device, timeout) as workers:
-        workers.create(partial(_judge, build_model, build_batch, loss, wrap, dict(ddp_options or {})))
-        _trusted(workers, "setting up", lambda judge: judge.build())
-        _judged(workers, "wrapping the model", lambda judge: judge.wrap())
-        doubts = []
-        for step in range(1, steps + 1):
-            doubts.append(_trusted(workers, f"step {step}", lambda judge: judge.step_ddp()))
-            by_rank = _judged(workers, f"step {step}", lambda judge: judge.step_wrapped())
-            # Causes before effects: one rank's wrong weights or buffers make the gradients of all ranks wrong.
-            for differences in zip(*by_rank, strict=True):
-                if ranks := [rank for rank, difference in enumerate(differences) if difference]:
-                    lines = [f"step {step}, rank {ranks[0]}: {differences[ranks[0]]}"]
-                    lines += [f"Other ranks that differ: {', '.join(map(str, ranks[1:])) or 'none'}."]
-                    raise Mismatch("\n".join([*lines, doubts[-1] or "The one-process oracle agrees with DDP."]))
-    if any(doubts):
-        warnings.warn(next(filter(None, doubts)), stacklevel=2)
+    with printable_errors():
+        _require_functions(build_model=build_model, build_batch=build_batch, loss=loss, wrap=wrap)
+        require_count("world_size", world_size, 2)
+        require_count("steps", steps, 1)
+        # The launcher's folder goes when this process ends, however it does.
+        with TemporaryDirectory(dir=shared_launcher().folder) as folder:
+            job = Job(build_model, build_batch, loss, wrap, dict(ddp_options or {}), Path(folder))
+            remarks = _Check(job, world_size, steps, device, timeout).run()
+    for remark in remarks:
+        warn(remark)
 
 
-def _trusted(workers: "Workers[ModelJudge]", when: str, function: Callable[["ModelJudge"], Result]) -> Result:
+@dataclass
+class _Check:
+    """The runs take turns, each in processes of its own."""
+
+    job: Job
+    world_size: int
+    steps: int
+    device: str
+    timeout: float
+
+    def run(self) -> list[str]:
+        """Returns the warnings."""
+        __tracebackhide__ = True
+        self._record()
+        doubts = self._measure()
+        comparisons = self._compare("WrappedRun", self.steps)
+        if difference := _first_difference(comparisons):
+            self._require_repeatable(len(comparisons))
+            raise Mismatch(f"{difference}\n{doubts.get(len(comparisons), 'The oracle in float64 agrees with DDP.')}")
+        if unsure := _first_difference(comparisons, ["unsure"]):
+            self._require_repeatable(self.steps)
+            raise CannotRun(f"this may be round-off or a fault; try a wider dtype: {unsure}")
+        return [*list(doubts.values())[:1], *_controls([one for by_rank in comparisons for one in by_rank])]
+
+    def _record(self) -> None:
+        with self._start("DDPRun") as workers:
+            for number in range(1, self.steps + 1):
+                _trusted(workers, f"step {number}", methodcaller("step", number))
+
+    def _measure(self) -> dict[int, str]:
+        """For each step at which the oracle has no say, the reason."""
+        doubts = {}
+        with self._start("OracleRun") as workers:
+            for number in range(1, self.steps + 1):
+                try:
+                    doubts[number] = max(workers.call(methodcaller("measure", number)))
+                except RankFailed as error:
+                    reason = f"cannot run this model ({error.failure.message[:200]})"
+                    doubts |= dict.fromkeys(range(number, self.steps + 1), reason)
+                    break
+        text = "At step {} the oracle in float64 {}, so DDP alone decides."
+        return {number: text.format(number, doubt) for number, doubt in doubts.items() if doubt}
+
+    def _compare(self, run: str, steps: int) -> list[list[Comparison]]:
+        """By step and rank, up to the first step that differs."""
+        __tracebackhide__ = True
+        comparisons: list[list[Comparison]] = []
+        call = _judged if run == "WrappedRun" else _trusted
+        with self._start(run) as workers:
+            call(workers, "wrapping the model", methodcaller("wrap"))
+            while len(comparisons) < steps and not _first_difference(comparisons):
+                number = len(comparisons) + 1
+                comparisons.append(call(workers, f"step {number}", methodcaller("compare", number)))
+        return comparisons
+
+    def _require_repeatable(self, steps: int) -> None:
+        if difference := _first_difference(self._compare("RepeatedRun", steps), [*_KINDS, "unsure"]):
+            raise CannotRun(
+                f"two runs under plain DDP disagree, so seed what the model or the loss draws: {difference}"
+            )
+
+    @contextmanager
+    def _start(self, run: str) -> Iterator[Workers[Any]]:
+        with Workers[Any](self.world_size, self.device, self.timeout) as workers:
+            workers.create(partial(_create, run, self.job))
+            _trusted(workers, "setting up", methodcaller("build"))
+            yield workers
+
+
+def _first_difference(comparisons: list[list[Comparison]], kinds: Sequence[str] = _KINDS) -> str:
+    for (number, by_rank), kind in product(enumerate(comparisons, 1), kinds):
+        if ranks := [rank for rank, comparison in enumerate(by_rank) if getattr(comparison, kind)]:
+            others = ", ".join(map(str, ranks[1:])) or "none"
+            difference = getattr(by_rank[ranks[0]], kind)
+            return f"step {number}, rank {ranks[0]}: {difference}\nOther ranks that differ: {others}."
+    return ""
+
+
+def _controls(comparisons: list[Comparison]) -> list[str]:
+    """A pass counts only if a wrapper that averages nothing, or halves any one gradient, would have failed."""
+    nonzero = {name for one in comparisons for name in one.nonzero}
+    if not nonzero:
+        raise CannotRun("every gradient is zero, so any wrapper would pass: change the loss or the batches")
+    if blind := nonzero.difference(*(one.shows_halving for one in comparisons)):
+        raise CannotRun(
+            f"half of the gradient of {_listed(blind)} would pass, because the ranks' gradients cancel to within "
+            "round-off: try other batches, fewer ranks or a wider dtype"
+        )
+    alike = nonzero.difference(*(one.shows_no_averaging for one in comparisons))
+    if alike == nonzero:
+        raise CannotRun(
+            "all ranks have the same gradients of their own, so a wrapper that averages nothing would pass: "
+            "let build_batch give each rank other data"
+        )
+    alike = alike.difference(*(one.ignored for one in comparisons))
+    return [f"All ranks have the same gradient for {_listed(alike)}, so its averaging was not tested."] if alike else []
+
+
+def _listed(names: set[str]) -> str:
+    return min(names) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
+
+
+def _trusted(workers: Workers[Any], when: str, function: Callable[[Any], Result]) -> list[Result]:
     try:
-        return workers.call(function)[0]
+        return workers.call(function)
     except RankFailed as error:
         failure = error.failure
     kind = UsageError if failure.kind == "error" else CannotRun
     raise kind(f"plain DDP cannot train this model: {when}, rank {failure.rank}: {describe(failure)}")
 
 
-def _judged(workers: "Workers[ModelJudge]", when: str, function: Callable[["ModelJudge"], Result]) -> list[Result]:
+def _judged(workers: Workers[Any], when: str, function: Callable[[Any], Result]) -> list[Result]:
     __tracebackhide__ = True
     try:
         return workers.call(function)
@@ -80,7 +182,10 @@ def _require_functions(**functions: object) -> None:
             raise UsageError(f"{name} is a {type(function).__name__} object: pass a function")
 
 
-def _judge(*arguments: Any) -> "ModelJudge":
-    from .model_judge import ModelJudge  # torch is for the workers alone
+def _create(run: str, job: Job) -> Any:
+    # Here, because torch is for the workers alone.
+    from .model_ddp import DDPRun
+    from .model_judge import RepeatedRun, WrappedRun
+    from .model_oracle import OracleRun
 
-    return ModelJudge(*arguments)
+    return {kind.__name__: kind for kind in (DDPRun, OracleRun, WrappedRun, RepeatedRun)}[run](job)

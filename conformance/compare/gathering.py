@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -22,3 +22,11 @@ def whole(tensor: Tensor) -> Tensor:
             dist.all_gather_object(pieces, value, group=mesh.get_group(dim))
             value = torch.cat(pieces, placement.dim)
     return value.to(tensor.device)
+
+
+@torch.no_grad()
+def assign(tensor: Tensor, value: Tensor) -> None:
+    """Give `tensor` a whole value that every rank has."""
+    if isinstance(tensor, DTensor):
+        value = distribute_tensor(value.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(value)

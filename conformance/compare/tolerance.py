@@ -1,7 +1,8 @@
 """Every tolerance of the suite. Each is derived from the round-off that the trusted side shows or can suffer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ _MOST_ULPS = 16  # a larger distance is a disagreement, which must not widen a t
 _MOST_ULPS_TRAINED = 1000  # the same after several updates, each of which builds on the round-off of the last
 _FLOOR_ULPS = 8  # an update, or a running statistic, is a dozen operations, each rounded by up to half of one
 _DRIFT_MULTIPLE = 6  # of the drift of an update rule's noisy copies
+_MOST_UNSURE = 0.4  # of a gradient's norm, so that half of a gradient is always a fault
+_ZERO = 1e-6  # noise in float64 is 2e-9 of that in float32, and a gradient that cancels by chance keeps far more
+_PIECE = 1 << 17  # elements
 
 
 # Against plain DDP
@@ -51,15 +55,83 @@ def computed(value: Tensor, steps: int = 1) -> float:
     return _FLOOR_ULPS * steps * torch.finfo(value.dtype).eps * _largest(_finite(widen(value)))
 
 
-def disagreement(gradients: Mapping[str, Tensor], exact: Mapping[str, Tensor | None]) -> str:
-    """A distance of half the digits is no round-off, and must not widen a tolerance."""
-    # The largest of all gradients sets the scale: one that is zero in theory, as a bias before a norm, is all noise.
-    scale = max(_largest(widen(gradient)) for gradient in gradients.values())
-    for name, gradient in gradients.items():
-        error = 0.0 if (other := exact[name]) is None else _largest(widen(gradient) - widen(other))
-        if not error <= torch.finfo(gradient.dtype).eps ** 0.5 * scale:
-            return f"differs from DDP by {error:.3g} in the gradient of {name}"
-    return ""
+# Against plain DDP, for a user's own model. A tensor may be most of the memory, so it is widened piece by piece.
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """Room beside DDP's gradient for another order of one rank's arithmetic.
+
+    An element may be off by `allowed`. Beyond that, round-off and a fault cannot be told apart as long as no element is
+    off by more than `unsure`, nor the whole tensor by more than `unsure_norm`. `zero` says that the true gradient is.
+    """
+
+    allowed: float
+    unsure: float
+    unsure_norm: float
+    zero: bool
+
+
+def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same elements of each, flat, widened and on the CPU."""
+    dense = (tensor.detach().to_dense().resolve_conj() for tensor in tensors)
+    flat = ((torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten() for tensor in dense)
+    for parts in zip(*(tensor.split(_PIECE) for tensor in flat), strict=True):
+        yield tuple(widen(part.cpu()) for part in parts)
+
+
+def largest(tensor: Tensor) -> float:
+    return distance(tensor)[0]
+
+
+def distance(tensor: Tensor, other: Tensor | None = None) -> tuple[float, float]:
+    """From `other`, or from zero: in the element that is furthest, and as a norm. NaN is infinitely far."""
+    furthest, norm = 0.0, 0.0
+    for piece, *rest in pieces(tensor) if other is None else pieces(tensor, other):
+        error = (piece - rest[0] if rest else piece).nan_to_num(math.inf, math.inf, math.inf)
+        furthest, norm = max(furthest, _largest(error)), math.hypot(norm, error.norm().item())
+    return furthest, norm
+
+
+def mean_of(mass: Tensor, dtype: torch.dtype, ranks: int) -> Tensor:
+    """Bounds a mean over the ranks: the additions, and one division."""
+    return reduction(mass, dtype, ranks + 1)
+
+
+def margin(gradient: Tensor, mass: Tensor, dtype: torch.dtype, ranks: int, wrong: Tensor | None = None) -> float:
+    """The leeway at which `wrong`, or else half of the gradient, would begin to pass for it."""
+    excess = (
+        ((rest[0] if rest else value / 2) - value).abs() - mean_of(size, dtype, ranks)
+        for value, size, *rest in pieces(gradient, mass, *([] if wrong is None else [wrong]))
+    )
+    return max(_largest(piece.clamp(min=0)) for piece in excess)
+
+
+def measured_leeway(gradient: Tensor, exact: Tensor, scale: float) -> Leeway:
+    """From the distance to float64. `scale` is the largest element of all gradients."""
+    eps, (size, norm), (error, error_norm) = (
+        torch.finfo(gradient.dtype).eps,
+        distance(gradient),
+        distance(gradient, exact),
+    )
+    if largest(exact) <= _ZERO * size:  # all noise, as for a bias before a norm, so its own size is no measure
+        return Leeway(max(_MULTIPLE * error, eps * scale), 0.0, 0.0, zero=True)
+    # A ReLU that flips moves a few elements by their whole size, so the distance must not widen this without end.
+    allowed = min(_MULTIPLE * error, _MOST_ULPS * eps * size)
+    return Leeway(allowed, _MULTIPLE * error, min(2 * error_norm, _MOST_UNSURE * norm), zero=False)
+
+
+def unmeasured_leeway(gradient: Tensor, scale: float) -> Leeway:
+    """Where no computation in a higher precision shows the round-off, nothing is allowed for it."""
+    eps, size = torch.finfo(gradient.dtype).eps, largest(gradient)
+    may_be_noise = size <= _MOST_ULPS * min(eps, torch.finfo(torch.float32).eps) * scale
+    return Leeway(0.0, _MULTIPLE * size if may_be_noise else _MOST_ULPS * eps * size, math.inf, zero=size == 0)
+
+
+def is_round_off(error_norm: float, dtype: torch.dtype, largest_norm: float) -> bool:
+    """A share of about eps of the ReLUs flip, which moves the norm by the root of that."""
+    # The largest of all gradients sets the scale, since one that is zero in theory is all noise.
+    return error_norm <= _MULTIPLE * torch.finfo(dtype).eps ** 0.5 * largest_norm
 
 
 # Against an update rule of torch.optim. The first dimension of `exact` is the step.
