@@ -75,16 +75,17 @@ def survey(module, only):
     results = {}
     with Workers(1, "cpu", TIMEOUT) as workers:
         workers.create(partial(optimizers_of, module))
-        for name, takes_model in workers.call(dict)[0].items():
-            if only and not any(fnmatch.fnmatch(f"{module}:{name}", glob) for glob in only):
-                continue
-            target = f"{module}:{name}" if takes_model else partial(build, module, name)
-            start = time.monotonic()
-            try:
-                results[name] = list(examine(workers, target, {}))
-            except UsageError as error:
-                results[name] = [Finding(dtype, "incomplete", str(error)) for dtype in DTYPES]
-            print(f"{module}:{name} ({time.monotonic() - start:.1f} s)", *results[name], sep="\n", file=sys.stderr)
+        (classes,) = workers.call(dict)
+    for name, takes_model in classes.items():
+        if only and not any(fnmatch.fnmatch(f"{module}:{name}", glob) for glob in only):
+            continue
+        target = f"{module}:{name}" if takes_model else partial(build, module, name)
+        start = time.monotonic()
+        try:
+            results[name] = list(examine(target, {}))
+        except UsageError as error:
+            results[name] = [Finding(dtype, "incomplete", str(error)) for dtype in DTYPES]
+        print(f"{module}:{name} ({time.monotonic() - start:.1f} s)", *results[name], sep="\n", file=sys.stderr)
     return results
 
 

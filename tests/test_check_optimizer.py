@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import cloudpickle
 import numpy
 import pytest
 import torch
@@ -16,6 +17,7 @@ from conformance.cli import optimizer as optimizer_command
 from conformance.errors import CannotRun, UsageError
 from torchcert import check_optimizer
 
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each worker would import pytest
 pytestmark = pytest.mark.filterwarnings("error")
 QUICK = {"steps": 6, "dtypes": ["float32"]}
 

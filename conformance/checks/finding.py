@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..verdict.certificate import printable
+
 Status = Literal["failed", "incomplete", "passed"]
 
 
@@ -27,7 +29,7 @@ class Finding:
         label = "not restored, though without effect so far" if self.status == "passed" else "not restored"
         lines += [f"{label}: {name}: {how}" for name, how in self.lost.items()]
         lines += [f"driven with {self.driven}"] if self.driven else []
-        return textwrap.indent("\n".join(lines), "    ").lstrip()
+        return textwrap.indent(printable("\n".join(lines)), "    ").lstrip()
 
 
 def verdict(findings: Iterable[Finding]) -> Status:

@@ -11,8 +11,8 @@ from ..compare import tolerance
 from ..errors import CannotRun, UsageError
 from ..ranks import hardware
 from .model_job import Job
-from .model_record import Gradient, State, Step
 from .model_run import Run, dense_gradient
+from .model_step import Gradient, State, Step
 
 _LEARNING_RATE = 0.01
 

@@ -9,8 +9,9 @@ from ..compare.gathering import assign, whole
 from ..errors import CannotRun, Mismatch
 from .model_ddp import plain_ddp
 from .model_job import Comparison
-from .model_record import Gradient, State, Step, Stored
 from .model_run import Run, restore
+from .model_step import Gradient, State, Step
+from .record import Stored
 
 
 class WrappedRun(Run):

@@ -6,8 +6,8 @@ from torch import Tensor
 from reference.containers import map_tensors
 
 from ..compare import tolerance
-from .model_record import Step
 from .model_run import Run, dense_gradient, restore
+from .model_step import Step
 
 
 class OracleRun(Run):

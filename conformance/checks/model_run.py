@@ -14,7 +14,7 @@ from ..ranks import hardware
 from ..training.loop import Loop
 from ..training.seeds import seed_everything
 from .model_job import Job
-from .model_record import Record
+from .record import Record
 
 
 class Run(Loop):

@@ -1,18 +1,17 @@
 """Checks that saving an optimizer and resuming from it equals the uninterrupted run."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from ..errors import CannotRun, RankFailed, UsageError
+from ..errors import CannotRun, UsageError
+from ..ranks.world import shared_launcher
 from .finding import Finding, verdict
-from .workers import Workers, describe, require_count
-
-if TYPE_CHECKING:
-    from .optimizer_judge import OptimizerJudge
-
-Target = str | Callable[..., Any]
+from .messages import printable_errors, warn
+from .optimizer_job import Job, Target
+from .optimizer_judge import OptimizerJudge
+from .workers import require_count
 
 DTYPES = ("float32", "bfloat16")
 KNOWN_DTYPES = (*DTYPES, "float16", "float64")
@@ -36,36 +35,31 @@ def check_optimizer(
     Raises `AssertionError` on a fault, `CannotRun` where it cannot be judged, and `UsageError` for bad arguments.
     """
     __tracebackhide__ = True
-    with Workers["OptimizerJudge"](1, device, timeout) as workers:
-        findings = list(examine(workers, optimizer, options, dtypes, steps))
-    report = "\n".join([f"{name_of(optimizer)}: {verdict(findings)}", *map(str, findings)])
-    if verdict(findings) != "passed":
-        raise (AssertionError if verdict(findings) == "failed" else CannotRun)(report)
+    with printable_errors():
+        findings = list(examine(optimizer, options, dtypes, steps, device, timeout))
+        report = "\n".join([f"{name_of(optimizer)}: {verdict(findings)}", *map(str, findings)])
+        if verdict(findings) != "passed":
+            raise (AssertionError if verdict(findings) == "failed" else CannotRun)(report)
     if any(finding.lost for finding in findings):
-        warnings.warn(report, stacklevel=2)
+        warn(report)
 
 
 def examine(
-    workers: "Workers[OptimizerJudge]",
     optimizer: Target,
     options: Mapping[str, Any],
     dtypes: Sequence[object] = DTYPES,
     steps: int = STEPS,
+    device: str = "cpu",
+    timeout: float = TIMEOUT,
 ) -> Iterator[Finding]:
     """One finding for each dtype."""
     _require_target(optimizer)
     require_count("steps", steps, 4)
     for dtype in _dtype_names(dtypes):
-        workers.create(partial(_judge, optimizer, dict(options), dtype, steps))
-        try:
-            (obstacle,) = workers.call(lambda judge: judge.rehearse())
-        except RankFailed as error:
-            obstacle = Finding(dtype, "incomplete", f"the uninterrupted run broke down: {describe(error.failure)}")
-        try:
-            yield obstacle or workers.call(lambda judge: judge.judge())[0]
-        except RankFailed as error:
-            reason = f"saving and resuming broke down: {describe(error.failure)}"
-            yield Finding(dtype, "failed", reason, symptom=error.failure.kind)
+        # The launcher's folder goes when this process ends, however it does.
+        with TemporaryDirectory(dir=shared_launcher().folder) as folder:
+            job = Job(optimizer, dict(options), dtype, steps, Path(folder))
+            yield OptimizerJudge(job, device, timeout).finding()
 
 
 def name_of(optimizer: Target) -> str:
@@ -88,9 +82,3 @@ def _dtype_names(dtypes: Sequence[object]) -> list[str]:
     if not names or not set(names) <= set(KNOWN_DTYPES):
         raise UsageError(f"dtypes is {dtypes!r}: give one or more of {', '.join(KNOWN_DTYPES)}")
     return names
-
-
-def _judge(optimizer: Target, options: dict[str, Any], dtype: str, steps: int) -> "OptimizerJudge":
-    from .optimizer_judge import OptimizerJudge  # torch is for the worker alone
-
-    return OptimizerJudge(optimizer, options, dtype, steps)

@@ -2,9 +2,7 @@
 
 import inspect
 import io
-import itertools
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -16,38 +14,9 @@ from ..compare.inventory import Inventory
 from ..ranks import hardware
 from ..training.loop import Loop
 from ..training.seeds import seed_everything
+from .optimizer_job import Concessions
 
 _WIDTH = 64  # in bfloat16, a slightly wrong update moves only a few weights in thousands
-
-
-@dataclass(frozen=True)
-class Concessions:
-    """The concessions that an optimizer needs. With none it gets two groups, a scheduler and a bare `step()`."""
-
-    closure: bool = False
-    create_graph: bool = False
-    sparse: bool = False
-    matrices_only: bool = False
-    one_group: bool = False
-    no_scheduler: bool = False
-
-    def __str__(self) -> str:
-        words = [
-            "one group" if self.one_group else "two groups",
-            "no scheduler" if self.no_scheduler else "a scheduler",
-        ]
-        extras = ("a closure", "create_graph=True", "sparse gradients", "2-D parameters only")
-        return ", ".join([*words, *itertools.compress(extras, astuple(self))])
-
-
-def concessions_to_try() -> list[Concessions]:
-    """Those with the fewest concessions first."""
-    choices = sorted(itertools.product((True, False), repeat=len(astuple(Concessions()))), key=sum)
-    return [
-        concessions
-        for concessions in itertools.starmap(Concessions, choices)
-        if not (concessions.sparse and concessions.create_graph)
-    ]
 
 
 class Network(nn.Module):
@@ -69,7 +38,7 @@ class OptimizerLoop(Loop):
     model: Network
 
     def __init__(self, build: Callable[..., Any], concessions: Concessions, dtype: str, weights: Any = None) -> None:
-        seed_everything("start")
+        seed_everything("start" if weights is None else "restart")  # what a constructor draws must be saved
         self.concessions = concessions
         super().__init__(Network(concessions.matrices_only).to(hardware.current_device(), getattr(torch, dtype)))
         # Before, for constructors that copy the weights. After, for those that change them.
@@ -79,6 +48,9 @@ class OptimizerLoop(Loop):
 
     def start_scheduler(self) -> None:
         if not self.concessions.no_scheduler:
+            for group in self.optimizer.param_groups:
+                if isinstance(group["lr"], Tensor):  # the groups share it, and a scheduler writes into it
+                    group["lr"] = group["lr"].clone()
             groups = range(len(self.optimizer.param_groups))
             self.scheduler = LambdaLR(self.optimizer, [_schedule(group) for group in groups])
 

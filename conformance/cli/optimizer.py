@@ -7,8 +7,8 @@ from typing import Any
 
 from ..checks.finding import verdict
 from ..checks.optimizer import DTYPES, KNOWN_DTYPES, STEPS, TIMEOUT, examine
-from ..checks.workers import Workers
 from ..errors import CannotRun, UsageError
+from ..verdict.certificate import printable
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
 _CONSTANTS = {"true": True, "false": False, "none": None}  # as a string, "false" would be true
@@ -28,15 +28,14 @@ def run(args: argparse.Namespace) -> int:
     options = dict(map(_option, args.option))
     findings = []
     try:
-        with Workers[Any](1, args.device, args.timeout) as workers:
-            for finding in examine(workers, args.optimizer, options, args.dtype or DTYPES, args.steps):
-                print(finding, flush=True)
-                findings.append(finding)
+        for finding in examine(args.optimizer, options, args.dtype or DTYPES, args.steps, args.device, args.timeout):
+            print(finding, flush=True)
+            findings.append(finding)
     except (CannotRun, KeyboardInterrupt) as error:
         failed = verdict(findings) == "failed"
-        print(f"{'failed' if failed else 'incomplete'}: {args.optimizer}: {str(error) or 'interrupted'}")
+        print(printable(f"{'failed' if failed else 'incomplete'}: {args.optimizer}: {str(error) or 'interrupted'}"))
         return _EXIT_CODES["failed" if failed else "incomplete"]
-    print(f"{verdict(findings)}: {args.optimizer} on {args.device}")
+    print(printable(f"{verdict(findings)}: {args.optimizer} on {args.device}"))
     return _EXIT_CODES[verdict(findings)]
 
 

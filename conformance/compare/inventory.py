@@ -37,6 +37,8 @@ def _leaves(path: str, value: Any, names: dict[int, str], above: set[int]) -> It
         yield path, value.detach().clone()
     elif isinstance(value, _PLAIN):
         yield path, value
+    elif isinstance(value, set | frozenset):
+        yield path, str(sorted(_key(item, names, 0) for item in value))
     elif isinstance(value, numpy.ndarray):
         yield path, torch.tensor(value.copy()) if value.dtype.kind in "biufc" else repr(value.tolist())
     elif (position := _position(value)) is not None:

@@ -1,10 +1,10 @@
-"""What one run of the model check leaves for the next. It is kept in files, so that only one model is in memory."""
+"""What one run of a check leaves for the next. It is kept in files, since each run has processes of its own."""
 
 import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,6 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from ..compare.tolerance import Leeway
 from ..errors import CannotRun
 
 
@@ -25,37 +24,6 @@ class Stored:
     def load(self) -> Tensor:
         """On the CPU. The file is mapped, so it takes memory only while the tensor lives."""
         return torch.from_file(str(self.file), False, math.prod(self.shape), dtype=self.dtype).view(self.shape)
-
-
-@dataclass
-class State:
-    weights: dict[str, Stored]
-    buffers: dict[str, Stored]
-
-
-@dataclass
-class Gradient:
-    """What DDP gave for one parameter. `mass` is the mean of the ranks' absolute values.
-
-    The margins say by how much half of the gradient, and this rank's own, exceed the round-off of the reduction.
-    """
-
-    value: Stored
-    mass: Stored
-    halving_margin: float
-    own_margin: float
-    leeway: Leeway
-
-
-@dataclass
-class Step:
-    """One rank's step under DDP. `ignored` are the parameters that DDP was told not to average."""
-
-    batch: Any
-    before: State
-    after: State
-    ignored: set[str]
-    gradients: dict[str, Gradient] = field(default_factory=dict)
 
 
 class Record:

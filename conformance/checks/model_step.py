@@ -1,0 +1,38 @@
+"""What the model check records of a step under DDP. The tensors stay in files, so that only one model is in memory."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..compare.tolerance import Leeway
+from .record import Stored
+
+
+@dataclass
+class State:
+    weights: dict[str, Stored]
+    buffers: dict[str, Stored]
+
+
+@dataclass
+class Gradient:
+    """What DDP gave for one parameter. `mass` is the mean of the ranks' absolute values.
+
+    The margins say by how much half of the gradient, and this rank's own, exceed the round-off of the reduction.
+    """
+
+    value: Stored
+    mass: Stored
+    halving_margin: float
+    own_margin: float
+    leeway: Leeway
+
+
+@dataclass
+class Step:
+    """One rank's step under DDP. `ignored` are the parameters that DDP was told not to average."""
+
+    batch: Any
+    before: State
+    after: State
+    ignored: set[str]
+    gradients: dict[str, Gradient] = field(default_factory=dict)
