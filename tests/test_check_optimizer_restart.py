@@ -162,7 +162,7 @@ def test_an_optimizer_cannot_steer_the_terminal(tmp_path, capsys):
 
 
 def test_a_set_that_is_not_saved_is_named():
-    class Remembers(torch.optim.SGD):
+    class Remembers(torch.optim.Adam):
         def step(self):
             seen = vars(self).setdefault("seen", set())
             seen.add(f"call {len(seen)}")
