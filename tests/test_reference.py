@@ -1,5 +1,7 @@
 """What the reference promises beyond the clauses."""
 
+import contextlib
+import copy
 import sys
 from collections import namedtuple
 
@@ -113,3 +115,57 @@ def test_tensors_within_a_list_of_state_go_to_the_parameters_device():
     optimizer.load_state_dict({"state": {"w": {"history": [torch.ones(2), 3]}}, "param_groups": []})
     tensor, number = optimizer.state[weight]["history"]
     assert (tensor.device.type, number) == ("meta", 3)
+
+
+def stepped_adam():
+    weights = {name: nn.Parameter(torch.ones(2)) for name in "ab"}
+    optimizer = reference.NamedOptimizer(weights, torch.optim.Adam)
+    optimizer.init_state()
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "cause"),
+    [
+        ("ckpt.pt", "not a str: read the file with torch.load"),
+        (ROOT / "ckpt.pt", "torch.load"),
+        (None, "must be a dict, not a NoneType"),
+        ({"state": [], "param_groups": []}, "'state' must be a dict"),
+        ({"state": {"a": torch.ones(2)}, "param_groups": []}, "the state of 'a' must be a dict"),
+        ({"state": {}, "param_groups": {"params": ["a"]}}, "'param_groups' must be a list"),
+        ({"state": {}, "param_groups": [["a"]]}, "group 0 of the checkpoint must be a dict"),
+        ({"state": {}, "param_groups": [{"lr": 1}]}, "'params' of group 0 must be a list"),
+        ({"state": {}, "param_groups": [{"params": "ab"}]}, "'params' of group 0 must be a list"),
+    ],
+)
+def test_what_is_no_checkpoint_is_named(checkpoint, cause):
+    with pytest.raises(TypeError, match=cause):
+        stepped_adam().load_state_dict(checkpoint)
+
+
+@pytest.mark.parametrize("given", [nn.Linear(2, 2), list(nn.Linear(2, 2).parameters()), {"a": 1.0}])
+def test_parameters_without_names_are_named(given):
+    with pytest.raises(TypeError, match=r"pass model.named_parameters\(\)"):
+        reference.NamedOptimizer(given, torch.optim.SGD)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "loads"),
+    [
+        *((saved, torch.float32, False) for saved in (torch.uint8, torch.int8, torch.bool, torch.complex64)),
+        *((saved, torch.uint8, False) for saved in (torch.float32, torch.int8)),
+        *((saved, torch.float32, True) for saved in (torch.float64, torch.bfloat16, torch.int64)),
+        (torch.uint8, torch.uint8, True),
+    ],
+)
+def test_quantised_state_loads_only_into_its_own_kind(saved, live, loads):
+    optimizer = stepped_adam()
+    first, second = optimizer.state.values()
+    second["exp_avg"] = second["exp_avg"].to(live)
+    checkpoint = copy.deepcopy(optimizer.state_dict())
+    checkpoint["state"]["a"]["exp_avg"] = torch.ones(2)
+    checkpoint["state"]["b"]["exp_avg"] = torch.ones(2, dtype=saved)
+    with contextlib.nullcontext() if loads else pytest.raises(ValueError, match=f"'exp_avg' of 'b' is {saved}"):
+        optimizer.load_state_dict(checkpoint)
+    assert first["exp_avg"].tolist() == second["exp_avg"].tolist() == [loads, loads]
+    assert second["exp_avg"].dtype == live

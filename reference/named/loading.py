@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._torch_private import ShardedTensor, tree_map_only
+from .checkpoint_shape import require_shape
 from .names import Group, Names
 
 # Schedulers add these to a group, so either side may have them alone.
@@ -28,8 +29,7 @@ class _Plan:
 
 
 def load(optimizer: Optimizer, names: Names, checkpoint: dict[str, Any]) -> None:
-    if lacking := {"state", "param_groups"} - checkpoint.keys():
-        raise ValueError(f"the checkpoint lacks {sorted(lacking)}: pass what state_dict() returned")
+    require_shape(checkpoint)
     plan = _Plan()
     _plan_states(plan, optimizer, names, checkpoint["state"])
     _plan_groups(plan, optimizer, names, checkpoint["param_groups"])
@@ -77,6 +77,11 @@ def _plan_tensor(plan: _Plan, live: Tensor, saved: Any, name: str, key: str) -> 
         raise AssertionError(
             f"state {key!r} of {name!r} is a tensor here, and a {type(saved).__name__} in the checkpoint: convert it"
         )
+    if not _converts(saved.dtype, live.dtype):
+        raise ValueError(
+            f"state {key!r} of {name!r} is {saved.dtype} in the checkpoint, {live.dtype} here: "
+            "load it into the kind of optimizer that saved it, or convert its values"
+        )
     saved_layout, live_layout = _layout(saved), _layout(live)
     if saved_layout != live_layout:
         raise ValueError(
@@ -88,6 +93,14 @@ def _plan_tensor(plan: _Plan, live: Tensor, saved: Any, name: str, key: str) -> 
             raise ValueError(f"state {key!r} of {name!r} is on the meta device in the checkpoint: load its values")
         plan.targets.append(target)
         plan.sources.append(source)
+
+
+def _converts(saved: torch.dtype, live: torch.dtype) -> bool:
+    """Whether a copy keeps the meaning. Bytes are a quantised optimizer's codes, while wider integers are counts."""
+    if live.is_floating_point or live.is_complex:
+        codes = not saved.is_floating_point and saved.itemsize == 1
+        return not codes and (live.is_complex or not saved.is_complex)
+    return saved == live or (min(saved.itemsize, live.itemsize) > 1 and not saved.is_complex)
 
 
 def _layout(tensor: Tensor) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Which names a parameter goes by, and which groups of parameters are valid."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,8 +14,7 @@ class Names:
     def __init__(self, named_parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
         self.parameters: dict[str, Tensor] = {}
         self.first: dict[Tensor, str] = {}
-        pairs = named_parameters.items() if isinstance(named_parameters, Mapping) else named_parameters
-        for name, parameter in pairs:
+        for name, parameter in _pairs(named_parameters):
             if self.parameters.setdefault(name, parameter) is not parameter:
                 raise ValueError(f"two parameters are named {name!r}: give each a name of its own")
             self.first.setdefault(parameter, name)
@@ -55,3 +54,15 @@ class Names:
                     "include it in named_parameters"
                 )
         return list(dict.fromkeys(members))  # a tied parameter may be listed once for each name
+
+
+def _pairs(given: Any) -> Iterator[tuple[str, Tensor]]:
+    """A bare parameter of two rows would unpack as a pair."""
+    pairs = given.items() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [given]
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], Tensor)):
+            found = type(pair[-1] if isinstance(pair, tuple | list) and pair else pair).__name__
+            raise TypeError(
+                f"named_parameters must pair names with tensors, and holds a {found}: pass model.named_parameters()"
+            )
+        yield pair[0], pair[1]

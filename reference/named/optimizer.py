@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from .. import _torch_private
 from . import fsdp
+from .checkpoint_shape import require_mapping
 from .initial_state import create_missing_state
 from .loading import load
 from .names import Group, Names
@@ -98,6 +99,7 @@ class NamedOptimizer(Optimizer):
 
         What the checkpoint lacks is kept. What it holds for unknown names or groups draws a warning.
         """
+        require_mapping("the checkpoint", state_dict)
         checkpoint = self._through_hooks("load_state_dict_pre", dict(state_dict))
         if fsdp.manages(self.module):
             checkpoint = fsdp.localise(self.module, self._wrapped, self._names, checkpoint)
