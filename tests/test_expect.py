@@ -1,5 +1,6 @@
 """The assertions that every check rests on."""
 
+import contextlib
 import math
 
 import pytest
@@ -43,7 +44,11 @@ def test_same_tells_apart(actual, expected):
         (math.nan, 1.0, 9.0, False),
         (1.0, math.inf, 9.0, False),
         (1.0, math.nan, math.nan, False),
-        (math.nan, math.inf, 0.0, True),
+        (math.nan, math.inf, 0.0, False),
+        (-math.inf, math.nan, 9.0, False),
+        (-math.inf, math.inf, 9.0, False),
+        (math.inf, math.inf, 0.0, True),
+        (math.nan, math.nan, 0.0, True),
         (math.nan, 1.0, math.inf, True),
     ],
 )
@@ -55,6 +60,23 @@ def test_closeness(actual, expected, tolerance, close):
     else:
         with pytest.raises(Mismatch, match=r"step 3: it at \[1\]"):
             closeness.conclude()
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "close"),
+    [
+        ([math.nan, math.nan], [math.inf, math.nan], True),
+        ([-math.inf, 1.0], [math.nan, 1.0], True),
+        ([1.0, math.nan], [1.0, math.inf], False),
+        ([-math.inf, 1.0], [math.inf, 1.0], False),
+        ([math.nan, 1.0], [1.0, 1.0], False),
+    ],
+)
+def test_only_a_sum_that_may_overflow_may_turn_an_infinity_into_nan(actual, expected, close):
+    closeness = Closeness()
+    closeness.add(1, "it", torch.tensor(actual), torch.tensor(expected), 0.0, torch.tensor([True, False]))
+    with contextlib.nullcontext() if close else pytest.raises(Mismatch):
+        closeness.conclude()
 
 
 def test_an_accident_is_no_refusal():

@@ -25,8 +25,20 @@ class Closeness:
         self._first: tuple[int, str, int] | None = None
         self._phase = 0
 
-    def add(self, step: int, what: str, actual: Tensor | None, expected: Tensor | None, tolerance: Any) -> None:
-        """One tensor at one step."""
+    def add(
+        self,
+        step: int,
+        what: str,
+        actual: Tensor | None,
+        expected: Tensor | None,
+        tolerance: Any,
+        may_overflow: Tensor | bool = False,
+    ) -> None:
+        """One tensor at one step. What is not finite must be the same on both sides.
+
+        `may_overflow` marks sums whose finite terms can overflow in some order. That infinity can meet the opposite
+        one, so there NaN and an infinity are equal. The two infinities never are.
+        """
         try:
             if actual is None or expected is None or not (expected.is_floating_point() or expected.is_complex()):
                 return same(what, actual, expected)
@@ -34,16 +46,26 @@ class Closeness:
         except Mismatch as mismatch:
             return self._diverged(step, str(mismatch))
         if actual.is_sparse or not torch.equal(actual, expected):
-            self.add_course(what, widen(actual)[None], widen(expected)[None], tolerance, first_step=step)
+            self.add_course(what, widen(actual)[None], widen(expected)[None], tolerance, step, may_overflow)
 
-    def add_course(self, what: str, actual: Tensor, expected: Tensor, tolerance: Any, first_step: int = 1) -> None:
+    def add_course(
+        self,
+        what: str,
+        actual: Tensor,
+        expected: Tensor,
+        tolerance: Any,
+        first_step: int = 1,
+        may_overflow: Tensor | bool = False,
+    ) -> None:
         """Widened tensors whose first dimension is the step. An infinite tolerance accepts anything, even NaN."""
         if expected.numel() == 0:
             return
         tally.compared()
         tolerance = torch.as_tensor(tolerance, dtype=torch.float64, device=expected.device).expand_as(expected)
         error = (actual - expected).abs().nan_to_num(nan=math.inf, posinf=math.inf)
-        error = error.masked_fill(tolerance.isposinf() | ~(actual.isfinite() | expected.isfinite()), 0)
+        equal = (actual == expected) | (actual.isnan() & expected.isnan())
+        reordered = ((actual.isnan() & expected.isinf()) | (actual.isinf() & expected.isnan())) & may_overflow
+        error = error.masked_fill(tolerance.isposinf() | equal | reordered, 0)
         tolerance = tolerance.nan_to_num(nan=0.0, posinf=math.inf)
         excess, where = (error / tolerance).nan_to_num(nan=0.0).reshape(len(expected), -1).max(dim=1, keepdim=True)
         columns = (excess, *(values.reshape(len(expected), -1).gather(1, where) for values in (error, tolerance)))

@@ -246,7 +246,9 @@ class Contest:
                 found = theirs.parameters[name][1]
                 if not _equal(found, gradient):
                     allowed = self._tolerance(step, ddp.mass[name], weight.dtype) + slack(step, name)
-                    closeness.add(step, f"the gradient of {name}", found, gradient, allowed)
+                    # `mass` is a mean of the finite terms, and a reduction may add before it divides.
+                    overflows = ddp.mass[name] * self.subject.world_size >= torch.finfo(weight.dtype).max
+                    closeness.add(step, f"the gradient of {name}", found, gradient, allowed, overflows)
             closeness.add(step, "the output", theirs.output, ddp.output, 0.0)
         closeness.conclude()
 
