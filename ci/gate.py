@@ -9,10 +9,15 @@ import os
 import sys
 from pathlib import Path
 
-from conformance import cli
-from conformance.cli import certify
-from conformance.reports import terminal, wording
-from conformance.verdict import certificate
+from torchcert.launch import prefer_own_packages
+
+prefer_own_packages()
+
+from conformance import cli  # noqa: E402
+from conformance.cli import certify  # noqa: E402
+from conformance.errors import UsageError  # noqa: E402
+from conformance.reports import folder, streams, terminal, wording  # noqa: E402
+from conformance.verdict import certificate  # noqa: E402
 
 _REFUSED = 3
 
@@ -44,17 +49,29 @@ def summary(result: certificate.Certificate | None, code: int) -> str:
 
 
 def main(arguments: list[str]) -> int:
-    certify.forget_earlier_run(arguments)
+    with streams.guarded():
+        try:
+            with certify.report_folder(arguments):  # held until the certificate is read, so that it is this run's
+                return _gate(arguments)
+        except UsageError as error:
+            print(f"gate: {error}", file=sys.stderr)
+            return 2
+
+
+def _gate(arguments: list[str]) -> int:
     args, others = _parser().parse_known_args(arguments)
     chosen = [f"--impl={args.impl}", f"--device={args.device}", f"--report={args.report}"]
     code = cli.main(["certify", *chosen, *(f"--part={part}" for part in args.part), *others])
-    result = certificate.read(args.report) if (args.report / certificate.FILE).exists() else None
+    result = certificate.read(args.report) if folder.is_ours(args.report / certificate.FILE) else None
     if result and result["verdict"] == "partial" and not args.allow_partial:
         print("gate: the run was narrowed, and the gate accepts that only with --allow-partial", file=sys.stderr)
         code = _REFUSED
     if args.summary:
-        with args.summary.open("a", encoding="utf-8") as file:
-            file.write(summary(result, code))
+        try:
+            with args.summary.open("a", encoding="utf-8") as file:
+                file.write(summary(result, code))
+        except OSError as error:  # the exit code is the verdict, with or without it
+            print(f"gate: cannot write the summary: {error}", file=sys.stderr)
     return code
 
 

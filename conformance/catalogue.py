@@ -2,15 +2,28 @@
 
 import difflib
 import importlib
+import sys
+import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from .clause import REGISTERED, Clause
 from .errors import UsageError
-from .implementation import CLAUSE_PREFIXES, PARTS
+from .implementation import CLAUSE_PREFIXES, PARTS, ROOT
 
-for _package in CLAUSE_PREFIXES:
-    importlib.import_module(f"conformance.{_package}.clauses")  # which registers them
+
+def _register() -> None:
+    """This may be a user's process, with a `reference` of their own, and with torch's warnings turned into errors."""
+    sys.path.insert(0, str(ROOT))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for package in CLAUSE_PREFIXES:
+                importlib.import_module(f"conformance.{package}.clauses")
+    finally:
+        sys.path.remove(str(ROOT))
+
+
+_register()
 
 CLAUSES: dict[str, Clause] = {
     clause.id: clause

@@ -4,6 +4,7 @@ import contextlib
 import pprint
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from .clause import Clause
 from .errors import CannotRun, Failure, Inapplicable, UsageError
 from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
+from .reports import streams
 from .runner.clause_runner import ClauseRunner
 from .runner.outcome import Evidence, Outcome, Trial
 from .runner.selection import require_device
@@ -67,23 +69,25 @@ def replay(
 ) -> int:
     """Run the cases in order on fresh ranks, print the first failure, and return an exit code of `certify`."""
     impl = sys.argv[1] if len(sys.argv) > 1 else impl
-    try:
-        if format != FORMAT:
-            raise UsageError(f"this reproducer has format {format!r}, and this release reads format {FORMAT}")
-        settings = Settings(impl, folder, timeout=timeout, placement=Placement(device, backend, shared))
-        clause = catalogue.find(clause_id)
-        result = _run(clause, _trials(clause, cases), settings)
-    except (UsageError, CannotRun, Inapplicable) as error:
-        print(printable(f"{clause_id} could not be checked: {error}"), file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 3
+    with streams.guarded(), warnings.catch_warnings(action="ignore"):
+        try:
+            if format != FORMAT:
+                raise UsageError(f"this reproducer has format {format!r}, and this release reads format {FORMAT}")
+            settings = Settings(impl, folder, timeout=timeout, placement=Placement(device, backend, shared))
+            clause = catalogue.find(clause_id)
+            result = _run(clause, _trials(clause, cases), settings)
+        except (UsageError, CannotRun, Inapplicable) as error:
+            print(printable(f"{clause_id} could not be checked: {error}"), file=sys.stderr)
+            return 2 if isinstance(error, UsageError) else 3
+        print(printable(f"{clause_id}: {_described(result)}"))
+        return int(isinstance(result, Failure))
+
+
+def _described(result: Failure | Evidence) -> str:
     if isinstance(result, Failure):
-        print(
-            printable(f"{clause_id}: {result.kind} on rank {result.rank}: {result.message}\n{result.details}").strip()
-        )
-        return 1
+        return f"{result.kind} on rank {result.rank}: {result.message}\n{result.details}".strip()
     without = f", without what it lacks of {', '.join(sorted(result.lacking))}" if result.lacking else ""
-    print(f"{clause_id}: this case {'passes' if result.compared else 'no longer fails, and compares nothing'}{without}")
-    return 0
+    return f"this case {'passes' if result.compared else 'no longer fails, and compares nothing'}{without}"
 
 
 def _trials(clause: Clause, cases: list[dict[str, Any]]) -> list[Trial]:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -9,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance import implementation
+from conformance import implementation, sources
 from conformance.clause import Clause
-from conformance.errors import UsageError
+from conformance.errors import CannotRun, UsageError
 from conformance.ranks import Worlds
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
@@ -20,7 +21,7 @@ from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate
-from conformance.verdict.known_failures import read as read_known_failures
+from conformance.verdict.known_failures import applying, read_all
 
 from .generation import generated_cases
 
@@ -51,8 +52,8 @@ def clause_tests(
         placement=Placement(device),
         known_failures=listed,
     )
-    known = read_known_failures(listed, torch.__version__) if listed else {}
-    _, clauses = choose(shared_launcher(), settings)
+    known = read_all(listed, torch.__version__) if listed else {}
+    identity, clauses = choose(shared_launcher(), settings)
 
     @cache
     def runner() -> ClauseRunner:
@@ -62,8 +63,13 @@ def clause_tests(
 
     @pytest.mark.parametrize("clause", clauses, ids=[clause.id for clause in clauses])
     def test(clause: Clause) -> None:
-        outcome = runner().run(clause, generated_cases(clause.id, settings))
-        entry = certificate.clause_entry(clause, outcome, known.get(clause.id), profile != "quick", known)
+        with warnings.catch_warnings(action="ignore"):  # under -W error, those of torch and Hypothesis would fail it
+            outcome = runner().run(clause, generated_cases(clause.id, settings))
+        try:
+            sources.fingerprint(identity["sources"] | outcome.sources)
+        except CannotRun as error:
+            outcome.failure, outcome.not_run = None, str(error)
+        entry = certificate.clause_entry(clause, outcome, known.get(clause.id), profile != "quick", applying(known))
         if entry["status"] == "known-failure":
             pytest.xfail(entry["known_failure"])
         if "blocked_by" in entry:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -118,8 +119,11 @@ def test_the_certificate_does_not_depend_on_the_number_of_jobs(certify):
 
 
 def test_an_interrupt_leaves_an_incomplete_certificate_and_no_process(tmp_path):
+    # A background job inherits an ignored SIGINT, and a terminal's foreground job does not.
+    listening = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = torchcert("certify", "--part=functional")
     with subprocess.Popen(
-        torchcert("certify"), cwd=tmp_path, stdout=subprocess.PIPE, text=True, process_group=0
+        command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, process_group=0, preexec_fn=listening
     ) as job:
         next(line for line in job.stdout if "passed" in line)
         os.killpg(job.pid, signal.SIGINT)
@@ -142,7 +146,8 @@ def test_a_run_that_is_killed_outright_leaves_the_same(tmp_path):
 
 @pytest.mark.parametrize("option", ["--world-size=1", "--world-size=2,x", "--timeout=0", "--level=best", "--jobs=0"])
 def test_bad_usage_is_exit_2_and_removes_the_earlier_certificate(option, tmp_path):
-    earlier, theirs = write(tmp_path / "certificate.json", "{}"), write(tmp_path / "notes.txt", "mine")
+    earlier = write(tmp_path / "certificate.json", (ROOT / "tests" / "stored" / "certificate.json").read_text())
+    theirs = write(tmp_path / "junit.xml", "<testsuites/>")
     with pytest.raises(SystemExit) as stop:
         sys.exit(cli.main(["certify", option, "--report", str(tmp_path)]))
     assert stop.value.code == 2

@@ -6,6 +6,7 @@ import pytest
 
 from conformance import catalogue, cli
 from conformance.errors import Failure, UsageError
+from conformance.reports import terminal, wording
 from conformance.runner.outcome import Outcome, Trial
 from conformance.verdict import certificate, known_failures
 from conformance.verdict.known_failures import Entry
@@ -56,6 +57,33 @@ def test_a_bad_file_names_the_cause(tmp_path, content, cause):
 @pytest.mark.parametrize(("torch", "applies"), [("2.12.1", False), ("2.13.0a0+git1", True), ("2.14.0", False)])
 def test_an_entry_may_be_for_some_versions(tmp_path, torch, applies):
     assert bool(read(tmp_path, '["named.tied"]\nreason = "r"\ntorch = ">=2.13,<2.14"', torch)) == applies
+
+
+@pytest.mark.parametrize(
+    ("versions", "torch", "applies"),
+    [
+        ("==2.13.0+cpu", "2.13.0+cpu", True),
+        ("==2.13.0+cpu", "2.13.0+cu128", False),
+        ("!=2.13.0+cpu", "2.13.0+cpu", False),
+        ("===2.13.0+cpu", "2.13.0+cpu", True),
+        ("==2.13.0a0", "2.13.0a0+git1", True),
+        (">=2.13,<2.14.0.dev5", "2.14.0.dev4+cpu", True),
+        ("==2.13.*", "2.13.1+cpu", True),
+    ],
+)
+def test_a_version_may_name_a_build_or_a_pre_release(tmp_path, versions, torch, applies):
+    assert bool(read(tmp_path, f'["named.tied"]\nreason = "r"\ntorch = "{versions}"', torch)) == applies
+
+
+def test_an_entry_for_another_torch_excuses_nothing_and_is_shown(tmp_path):
+    read(tmp_path, '["named.tied"]\nreason = "r"\ntorch = "<2"')
+    known = known_failures.read_all(tmp_path / "known.toml", "2.13.0")[TIED.id]
+    failing, passing = (certificate.clause_entry(TIED, outcome, known, True) for outcome in (failed(), PASSED))
+    assert (failing["status"], passing["status"], "stale" in passing) == ("failed", "passed", False)
+    assert "only for torch <2" in terminal.describe(failing)
+    assert wording.caveats({"clauses": [passing], "narrowed": [], "incomplete": ""}) == [
+        "Not applied: named.tied: its known-failure entry is only for torch <2"
+    ]
 
 
 def failed(kind="mismatch", message="m"):

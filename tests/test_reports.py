@@ -52,6 +52,25 @@ def test_what_is_no_certificate_is_exit_2(tmp_path, text):
     assert cli.main(["compare", str(STORED), str(write(tmp_path / "other.json", text))]) == 2
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"clauses": None}, "clauses must be a list, not null"),
+        ({"clauses": [3]}, "clauses[0] must be an object"),
+        ({"clauses": [{"id": "a"}]}, "lacks clauses[0].status"),
+        ({"clauses": [{"id": [], "status": "passed", "cases": 1}]}, "clauses[0].id must be a string"),
+        ({"clauses": [{"id": "a", "status": "failed", "cases": 1, "failure": {"kind": "hang"}}]}, "failure.message"),
+        ({"clauses": [{"id": "a", "status": "passed", "cases": 1}] * 2}, "a twice"),
+        ({"versions": None}, "versions must be an object"),
+    ],
+)
+def test_a_malformed_certificate_is_refused_with_the_place(tmp_path, capsys, change, cause):
+    file = str(write(tmp_path / "other.json", json.dumps(certificate.read(STORED) | change)))
+    for arguments in (["compare", str(STORED), file], ["known-failures", file]):
+        assert cli.main(arguments) == 2
+        assert cause in capsys.readouterr().err
+
+
 def test_the_plot_puts_zero_low_and_infinity_high():
     chart = html.plot([[0.0, 1e-6], [1e-3, 1e-6], [None, 1e-6]])
     zero, small, infinite = (y for _, y in chart["error"])

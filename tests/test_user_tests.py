@@ -14,9 +14,10 @@ def test_one_line_gives_a_test_for_each_clause(tmp_path):
         test_conformance = clause_tests("torch", only=only, known_failures="known.toml")
     """
     write(tmp_path / "test_mine.py", source)
-    output = run([sys.executable, "-m", "pytest", "-v"], tmp_path).output
+    output = run([sys.executable, "-m", "pytest", "-v", "-W", "error"], tmp_path).output
     statuses = {"construct": "FAILED", "groups.invalid": "PASSED", "tied": "FAILED", "load.shape": "XFAIL"}
     for id, status in statuses.items():
         assert f"test_conformance[named.{id}] {status}" in output
     assert "stepped once" in output
+    assert "Warning" not in output
     assert "remove the entry" in output

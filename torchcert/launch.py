@@ -19,8 +19,13 @@ def shadowed() -> str:
     return ""
 
 
+def prefer_own_packages() -> None:
+    """For a process of our own. The implementation is imported elsewhere, with the user's own path."""
+    sys.path.insert(0, str(_ROOT))
+
+
 def main() -> int:
-    sys.path.insert(0, str(_ROOT))  # the implementation is imported elsewhere, with the user's own path
+    prefer_own_packages()
     if message := shadowed():
         print(f"torchcert: {message}", file=sys.stderr)
         return 2

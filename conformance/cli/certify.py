@@ -1,8 +1,10 @@
 """`torchcert certify`: its options."""
 
 import argparse
+import contextlib
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import UsageError
@@ -73,9 +75,12 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Sett
     )
 
 
-def forget_earlier_run(arguments: list[str]) -> None:
+@contextlib.contextmanager
+def report_folder(arguments: list[str]) -> Iterator[None]:
     """Before the options are validated: even a run that ends in bad usage must not leave an old certificate."""
-    if (torchrun.job() or (0,))[0] == 0:
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        add_report_argument(parser)
-        folder.clear(parser.parse_known_args(arguments)[0].report)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    add_report_argument(parser)
+    report = parser.parse_known_args(arguments)[0].report
+    writes = (torchrun.job() or (0,))[0] == 0 and not {"-h", "--help"} & set(arguments)
+    with folder.taken(report) if writes else contextlib.nullcontext():
+        yield

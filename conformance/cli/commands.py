@@ -1,14 +1,15 @@
 """The list of commands, and the exit codes of those that end early."""
 
 import argparse
-import io
+import contextlib
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 from .. import __version__
 from ..errors import CannotRun, UsageError
-from ..reports import comparison
+from ..reports import comparison, streams
 from ..verdict import certificate
 from . import certify, launching, optimizer
 
@@ -72,17 +73,22 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    # Whatever PYTHONWARNINGS says: the warnings here are torch's and pytest's, and none is about the implementation.
+    with streams.guarded() as output, warnings.catch_warnings(action="ignore"):
+        code = _perform(arguments)
+    # The exit code of a check is its verdict. Any other command has only its output to give.
+    return 3 if output.lost and code == 0 and arguments[:1] not in (["certify"], ["optimizer"]) else code
+
+
+def _perform(arguments: list[str]) -> int:
     try:
-        if arguments[:1] == ["certify"] and not {"-h", "--help"} & set(arguments):
-            certify.forget_earlier_run(arguments[1:])
-        args = _parser().parse_args(arguments)
-        return args.run(args)
+        with certify.report_folder(arguments[1:]) if arguments[:1] == ["certify"] else contextlib.nullcontext():
+            args = _parser().parse_args(arguments)
+            return args.run(args)
     except (UsageError, CannotRun) as error:
         print(f"torchcert: {certificate.printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3
-    except (KeyboardInterrupt, BrokenPipeError):
+    except KeyboardInterrupt:
         return 3
     except Exception:  # exit 1 would blame the implementation
         traceback.print_exc()

@@ -24,23 +24,28 @@ def print_progress(entry: dict[str, Any], done: int, total: int) -> None:
     )
 
 
-def print_summary(certificate: Certificate, report: Path) -> None:
+def print_summary(certificate: Certificate, report: Path | None) -> None:
+    """Without a `report`, which could not be written, this is the only record, and leaves nothing out."""
     print()
     for part, level, *counts in wording.tally(certificate):
         print(f"{part:<16} {level:<6}", *(f"{count:>13}" for count in counts))
     for clause in certificate["clauses"]:
-        if clause["status"] == "failed":
+        if clause["status"] == "failed" and report is None:
+            print(f"\nFAILED {describe(clause, whole=True)}")
+        elif clause["status"] == "failed" and report is not None:
             command = shlex.join([sys.executable, str(report / clause["failure"]["reproducer"])])
             print(f"\nFAILED {describe(clause)}\n{_field('again', command)}")
         elif clause.get("stale"):
             print(f"\nSTALE {clause['id']}: {wording.STALE}")
-    print("", *wording.caveats(certificate), f"Report: {report / 'report.html'}", sep="\n")
+    print("", *wording.caveats(certificate), f"Report: {report / 'report.html' if report else 'none'}", sep="\n")
     print(wording.verdict_line(certificate), flush=True)
 
 
-def describe(clause: dict[str, Any]) -> str:
+def describe(clause: dict[str, Any], whole: bool = False) -> str:
     failure = clause["failure"]
-    excuse = f"the entry does not allow a {failure['kind']}" if "known_failure" in clause else ""
+    excuse = (
+        f"the entry does not allow a {failure['kind']}" if "known_failure" in clause else wording.other_torch(clause)
+    )
     fields = {
         "requires": textwrap.fill(clause["requirement"], 108),
         "found": wording.headline(failure),
@@ -48,10 +53,13 @@ def describe(clause: dict[str, Any]) -> str:
         "case": failure["case"],
         "known": excuse if clause["status"] == "failed" else "",
     }
-    return "\n".join([f"{clause['id']} ({clause['level']})", *(_field(*item) for item in fields.items() if item[1])])
+    shown = (_field(label, text, whole) for label, text in fields.items() if text)
+    return "\n".join([f"{clause['id']} ({clause['level']})", *shown])
 
 
-def _field(label: str, text: str) -> str:
+def _field(label: str, text: str, whole: bool = True) -> str:
     lines = text.splitlines()
-    shown = lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], "... (the report has the rest)"]
-    return f"  {label + ':':<10}" + f"\n{'':12}".join(line[:400] for line in shown)
+    if not whole:
+        rest = ["... (the report has the rest)"] if len(lines) > _MOST_LINES else []
+        lines = [*(line[:400] for line in lines[:_MOST_LINES]), *rest]
+    return f"  {label + ':':<10}" + f"\n{'':12}".join(lines)

@@ -36,6 +36,11 @@ def tally(certificate: Certificate) -> list[list[Any]]:
     return [["part", "level", *columns], *([*key, *(row[name] for name in columns)] for key, row in rows.items())]
 
 
+def other_torch(clause: dict[str, Any]) -> str:
+    versions = clause.get("known_failure_for_torch")
+    return f"its known-failure entry is only for torch {versions}" if versions else ""
+
+
 def headline(failure: dict[str, Any]) -> str:
     where = f" on rank {failure['rank']} of {failure['world_size']}" if failure["world_size"] > 1 else ""
     return f"{failure['kind']}{where}: {failure['message']}"
@@ -50,6 +55,7 @@ def caveats(certificate: Certificate) -> list[str]:
     return [
         *(f"Narrowed: {way}" for way in certificate["narrowed"]),
         *(f"Not run: {ids[0] if len(ids) == 1 else f'{len(ids)} clauses'}: {why}" for why, ids in reasons.items()),
+        *(f"Not applied: {c['id']}: {other_torch(c)}" for c in certificate["clauses"] if other_torch(c)),
         *_thinned(certificate["clauses"]),
         *([f"Incomplete: {certificate['incomplete']}"] if certificate["incomplete"] else []),
     ]

@@ -1,5 +1,6 @@
 """Runs one clause's cases on an implementation, and makes a failure as small as time allows."""
 
+import contextlib
 import hashlib
 import itertools
 import operator
@@ -10,8 +11,9 @@ from functools import partial, reduce
 
 from ..case import Case, to_data
 from ..clause import Clause
-from ..errors import CannotRun, Failure, Inapplicable, RankFailed
+from ..errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
 from ..ranks import Worlds
+from ..sources import Source
 from . import execution
 from .outcome import Evidence, Outcome, Trial
 from .settings import USUAL_TIMEOUT, Settings
@@ -26,6 +28,7 @@ class ClauseRunner:
     def __init__(self, worlds: Worlds, settings: Settings) -> None:
         self.worlds, self.settings = worlds, settings
         self._timeouts = Timeouts(settings)
+        self._sources: frozenset[Source] = frozenset()
 
     def run(self, clause: Clause, generated: Iterable[Case] = (), explain: bool = True) -> Outcome:
         """The pinned cases, then the generated ones, up to the first failure."""
@@ -33,9 +36,14 @@ class ClauseRunner:
         try:
             self._search(clause, generated, outcome)
             if outcome.failure is not None and outcome.failure.kind != "hang" and explain:
+                self._collect_sources(outcome.witness[-1].world_size)
                 self._explain(clause, outcome)
         except CannotRun as error:
             outcome.not_run = "" if outcome.failure else str(error)
+        except UsageError as error:
+            outcome.failure = None
+            outcome.not_run = outcome.refusal = f"cannot use the implementation {self.settings.impl}: {error}"
+        outcome.sources = self._sources
         if outcome.failure is not None:
             self.worlds.close()  # whatever it left behind must not fail the next clause
         outcome.seconds = round(time.monotonic() - start, 3)
@@ -60,7 +68,15 @@ class ClauseRunner:
         except RankFailed as error:
             timeouts.waited_out += error.failure.kind == "hang" and timeout is None and time.monotonic() >= deadline
             return error.failure
-        return reduce(operator.or_, by_rank)
+        evidence = reduce(operator.or_, by_rank)
+        self._sources |= evidence.sources
+        return evidence
+
+    def _collect_sources(self, size: int) -> None:
+        """A case that fails reports none, and an edit may be its cause."""
+        task = partial(execution.new_sources, self.settings.impl, self.settings.folder)
+        with contextlib.suppress(RankFailed, CannotRun):
+            self._sources = self._sources.union(*self.worlds.of(size).run(task, size))
 
     def _search(self, clause: Clause, generated: Iterable[Case], outcome: Outcome) -> None:
         digest = hashlib.sha256()

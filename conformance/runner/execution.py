@@ -5,17 +5,22 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from .. import feature, implementation
+from .. import feature, implementation, namesakes
 from ..case import Case
 from ..catalogue import CLAUSES
 from ..compare import tally
 from ..ranks import hardware
+from ..sources import Source
 from ..subject import Subject
 from .outcome import Evidence
 
 
 def prepare(spec: str, folder: str) -> None:
-    implementation.load(spec, folder)
+    implementation.loaded(spec, folder)
+
+
+def new_sources(spec: str, folder: str) -> frozenset[Source]:
+    return implementation.loaded(spec, folder).news()
 
 
 def check(spec: str, folder: str, clause_id: str, case: Case) -> Evidence:
@@ -23,7 +28,11 @@ def check(spec: str, folder: str, clause_id: str, case: Case) -> Evidence:
     subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
-        case, lacking = feature.narrowed(subject, clause_id, case)
-        with tally.counting() as counted:
-            CLAUSES[clause_id].check(subject, case)
-    return Evidence(counted.comparisons > 0, frozenset(filter(None, [counted.left_to])), lacking)
+        try:
+            case, lacking = feature.narrowed(subject, clause_id, case)
+            with tally.counting() as counted:
+                CLAUSES[clause_id].check(subject, case)
+        finally:
+            namesakes.require_none_imported()
+    left_to = frozenset(filter(None, [counted.left_to]))
+    return Evidence(counted.comparisons > 0, left_to, lacking, new_sources(spec, folder))

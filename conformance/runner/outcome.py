@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ..case import Case
 from ..errors import Failure
+from ..sources import Source
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,11 @@ class Evidence:
     compared: bool
     left_to: frozenset[str] = frozenset()
     lacking: frozenset[str] = frozenset()
+    sources: frozenset[Source] = frozenset()
 
     def __or__(self, other: "Evidence") -> "Evidence":
         """Of two ranks. One that compared is enough, since some clauses concern only the rank that refuses."""
-        return Evidence(self.compared or other.compared, self.left_to | other.left_to, self.lacking | other.lacking)
+        return Evidence(*(value | vars(other)[name] for name, value in vars(self).items()))
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Outcome:
     rewritten: int = 0
     rewritten_for: dict[str, int] = field(default_factory=dict)
     rejection: str = ""  # why the last inapplicable case was so
+    sources: frozenset[Source] = frozenset()  # all that the workers of its runner have loaded
+    refusal: str = ""  # why the implementation turned out to be unusable
 
     def count(self, evidence: Evidence) -> None:
         self.compared += evidence.compared

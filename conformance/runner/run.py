@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import importlib.metadata
 import platform
 import signal
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import __version__, catalogue, implementation, reproducer
+from .. import __version__, catalogue, implementation, reproducer, sources
 from ..clause import Clause
 from ..errors import CannotRun, UsageError
 from ..ranks import World, devices
@@ -24,6 +25,8 @@ from .outcome import Outcome
 from .selection import choose
 from .settings import Settings
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class Run:
     """`job_size` is that of a torchrun job, whose ranks may be on several machines."""
@@ -32,6 +35,7 @@ class Run:
         self.launcher, self.settings, self.job_size = launcher, settings, job_size
         self.started, self.clock = datetime.now(UTC), time.monotonic()
         self.identity: dict[str, Any] = {}
+        self.sources: frozenset[sources.Source] = frozenset()
         self.hardware: dict[str, Any] = {}
         self.clauses: list[Clause] = []
         self.outcomes: dict[str, Outcome] = {}
@@ -44,8 +48,7 @@ class Run:
             signal.signal(signal.SIGTERM, _terminated)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
             self._choose()
-            # This stands if the run is killed outright.
-            folder.write(self.settings.report, self._certificate("the run did not finish"), {})
+            self._write_unfinished()
             self._place()
             self._examine()
         except UsageError:
@@ -59,21 +62,37 @@ class Run:
             trouble = f"a fault of the suite's own:\n{traceback.format_exc()}"
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # a second interrupt must not cost the certificate
-        result = self._certificate(trouble)
-        scripts = {
-            f"{id}.py": reproducer.script(catalogue.CLAUSES[id], outcome, self.settings)
-            for id, outcome in self.outcomes.items()
-            if outcome.failure
-        }
-        folder.write(self.settings.report, result, scripts)
-        terminal.print_summary(result, self.settings.report)
+        return self._report(trouble)
+
+    def _write_unfinished(self) -> None:
+        """This stands if the run is killed outright. With a full disk the run goes on, for the terminal's sake."""
+        try:
+            folder.write(self.settings.report, self._certificate("the run did not finish"), {})
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise folder.unusable(self.settings.report, error) from None
+
+    def _report(self, trouble: str) -> int:
+        result, report, scripts = self._certificate(trouble), self.settings.report, {}
+        for entry in (entry for entry in result["clauses"] if "failure" in entry):
+            id = entry["id"]
+            name = entry["failure"]["reproducer"] = folder.reproducer_name(report, id)
+            scripts[name] = reproducer.script(catalogue.CLAUSES[id], self.outcomes[id], self.settings)
+        try:
+            folder.write(report, result, scripts)
+        except OSError as error:
+            result = self._certificate("; ".join(filter(None, [trouble, f"cannot write to {report}: {error}"])))
+            terminal.print_summary(result, None)
+        else:
+            terminal.print_summary(result, report)
         return certificate.EXIT_CODES[result["verdict"]]
 
     def _choose(self) -> None:
         settings = self.settings
         if settings.known_failures:
-            self.known = known_failures.read(settings.known_failures, torch.__version__)
+            self.known = known_failures.read_all(settings.known_failures, torch.__version__)
         self.identity, self.clauses = choose(self.launcher, settings, self.job_size or 1)
+        self.sources = self.identity.pop("sources")
         self.settings = dataclasses.replace(settings, parts=settings.parts or tuple(self.identity["parts"]))
 
     def _place(self) -> None:
@@ -94,6 +113,11 @@ class Run:
         terminal.print_start(self.settings.impl, len(self.clauses), self.settings.profile, self.settings.seed)
         with contextlib.closing(jobs.outcomes(self.launcher, self.settings, self.clauses)) as outcomes:
             for outcome in outcomes:
+                if outcome.refusal:
+                    raise UsageError(outcome.refusal)
+                # Before the outcome counts, since it may be that of other code.
+                self.sources |= outcome.sources
+                self.identity |= sources.fingerprint(self.sources, all_here=not self.job_size)
                 self.outcomes[outcome.id] = outcome
                 terminal.print_progress(
                     self._entry(catalogue.CLAUSES[outcome.id]), len(self.outcomes), len(self.clauses)
@@ -102,7 +126,9 @@ class Run:
     def _entry(self, clause: Clause) -> dict[str, Any]:
         outcome = self.outcomes.get(clause.id, Outcome(clause.id, not_run="the run ended before it"))
         all_cases = self.settings.profile != "quick" and not (clause.on_ranks and self.settings.sizes_left_out)
-        return certificate.clause_entry(clause, outcome, self.known.get(clause.id), all_cases, self.known)
+        return certificate.clause_entry(
+            clause, outcome, self.known.get(clause.id), all_cases, known_failures.applying(self.known)
+        )
 
     def _narrowed(self) -> list[str]:
         settings, ways = self.settings, []

@@ -3,13 +3,14 @@
 import json
 import pprint
 import re
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..case import to_data
 from ..errors import UsageError
-from . import floor
+from . import floor, shape
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
     from ..clause import Clause
@@ -40,6 +41,8 @@ def clause_entry(
     )
     entry = {"id": clause.id, "part": clause.part, "level": clause.level, "requirement": clause.requirement}
     entry |= {"status": "passed"} | {name: getattr(outcome, name) for name in counts}
+    if known and known.only_for:
+        entry["known_failure_for_torch"], known = printable(known.only_for), None
     if known:
         entry["known_failure"] = printable(known.reason)
     if failure := outcome.failure:
@@ -89,10 +92,14 @@ def read(path: Path) -> Certificate:
     file = path / FILE if path.is_dir() else path
     try:
         certificate = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"cannot read the certificate {file}: {error}") from None
     if not isinstance(certificate, dict) or not {"format", "verdict", "clauses"} <= certificate.keys():
         raise UsageError(f"{file} is no certificate: it lacks format, verdict or clauses")
     if certificate["format"] != FORMAT:
         raise UsageError(f"{file} has format {certificate['format']!r}, and this release reads format {FORMAT}")
+    if flaw := shape.flaw(certificate):
+        raise UsageError(f"{file} is no certificate: {flaw}")
+    if twice := [id for id, times in Counter(clause["id"] for clause in certificate["clauses"]).items() if times > 1]:
+        raise UsageError(f"{file} is no certificate: it has {twice[0]} twice")
     return certificate

@@ -1,17 +1,19 @@
 """Files of clauses that an implementation is known to fail, each with a reason."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
 from packaging.version import Version
 
 from .. import catalogue
 from ..errors import UsageError
+from .certificate import printable
 
 FORMAT = 1
 _FIELDS = ("reason", "torch", "allow")
@@ -22,6 +24,7 @@ _ONLY_IF_ALLOWED = ("hang", "crash")
 class Entry:
     reason: str
     allow: tuple[str, ...] = ()
+    only_for: str = ""  # the versions of torch, if this is not one of them
 
     def excuses(self, kind: str) -> bool:
         return kind not in _ONLY_IF_ALLOWED or kind in self.allow
@@ -29,21 +32,28 @@ class Entry:
 
 def read(path: Path, torch_version: str) -> dict[str, Entry]:
     """The entries that apply to this version of torch. All of them are validated."""
+    return applying(read_all(path, torch_version))
+
+
+def applying(entries: dict[str, Entry]) -> dict[str, Entry]:
+    return {id: entry for id, entry in entries.items() if not entry.only_for}
+
+
+def read_all(path: Path, torch_version: str) -> dict[str, Entry]:
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if (found := document.pop("format", FORMAT)) != FORMAT:
             raise UsageError(f"it has format {found!r}, and this release reads format {FORMAT}")
-        release = Version(torch_version).base_version  # so that 2.13.0+cpu and 2.13.0a0 count as 2.13.0
-        entries: dict[str, Entry | None] = {}
+        entries: dict[str, Entry] = {}
         for id, table in _tables(document):
             if catalogue.find(id).id in entries:
                 raise UsageError(f"{id} is listed twice")
-            entries[id] = _entry(id, table, release)
+            entries[id] = _entry(id, table, Version(torch_version))
     except UnicodeDecodeError as error:
         raise UsageError(f"cannot use the known failures in {path}: save the file as UTF-8 ({error})") from None
-    except (OSError, tomllib.TOMLDecodeError, UsageError) as error:
+    except (OSError, RecursionError, tomllib.TOMLDecodeError, UsageError) as error:
         raise UsageError(f"cannot use the known failures in {path}: {error}") from None
-    return {id: entry for id, entry in entries.items() if entry is not None}
+    return entries
 
 
 def _tables(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -62,7 +72,7 @@ def _is_field(prefix: str, key: str, value: Any) -> bool:
     return key in _FIELDS or (prefix in catalogue.CLAUSES and not clause_id and not isinstance(value, dict))
 
 
-def _entry(id: str, table: dict[str, Any], release: str) -> Entry | None:
+def _entry(id: str, table: dict[str, Any], torch: Version) -> Entry:
     reason, versions, allow = table.get("reason"), table.get("torch", ""), table.get("allow", [])
     if unknown := table.keys() - set(_FIELDS):
         raise UsageError(f"{id} has the unknown key {min(unknown)!r}: an entry takes {', '.join(_FIELDS)}")
@@ -71,10 +81,16 @@ def _entry(id: str, table: dict[str, Any], release: str) -> Entry | None:
     if not isinstance(allow, list) or any(kind not in _ONLY_IF_ALLOWED for kind in allow):
         raise UsageError(f'{id} has allow = {allow!r}: it takes a list of "hang" and "crash"')
     try:
-        applies = release in SpecifierSet(versions if isinstance(versions, str) else "?")
+        applies = all(_meets(torch, one) for one in SpecifierSet(versions if isinstance(versions, str) else "?"))
     except InvalidSpecifier:
         raise UsageError(f'{id} has torch = {versions!r}: it takes a range such as ">=2.11,<2.14"') from None
-    return Entry(reason.strip(), tuple(allow)) if applies else None
+    return Entry(reason.strip(), tuple(allow), "" if applies else versions)
+
+
+def _meets(torch: Version, specifier: Specifier) -> bool:
+    """2.13.0+cpu and 2.13.0a0 count as 2.13.0, unless the specifier itself names a build or a pre-release."""
+    plain = re.fullmatch(r"v?[\d.]+\*?", specifier.version) and specifier.operator != "==="
+    return specifier.contains(torch.base_version if plain else str(torch), prereleases=True)
 
 
 def starting_file(certificate: dict[str, Any]) -> str:
@@ -82,11 +98,11 @@ def starting_file(certificate: dict[str, Any]) -> str:
     lines = [f"format = {FORMAT}"]
     for clause in certificate["clauses"]:
         if failure := clause.get("failure"):
-            reason = clause.get("known_failure") or failure["message"].partition("\n")[0]
-            lines += ["", f'["{clause["id"]}"]', f"reason = {_string(reason)}"]
+            reason = clause.get("known_failure") or failure["message"].strip().partition("\n")[0] or failure["kind"]
+            lines += ["", f"[{_string(clause['id'])}]", f"reason = {_string(reason)}"]
             lines += [f'allow = ["{failure["kind"]}"]'] if failure["kind"] in _ONLY_IF_ALLOWED else []
     return "\n".join(lines) + "\n"
 
 
 def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # a JSON string is a TOML one, but for DEL
+    return json.dumps(printable(text), ensure_ascii=False)  # a printable JSON string is a TOML one

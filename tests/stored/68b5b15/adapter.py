@@ -1,0 +1,5 @@
+import beside
+
+
+def replicate(module):
+    return beside.wrap(module)

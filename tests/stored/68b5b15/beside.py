@@ -1,0 +1,2 @@
+def wrap(module):
+    return module

@@ -1,0 +1,65 @@
+"""What the first release wrote still works. Only the paths of its machine were taken out of the files."""
+
+import contextlib
+import runpy
+import sys
+
+import pytest
+import torch
+
+import reference
+from conformance import cli
+from conformance.ranks.world import shared_launcher
+from conformance.reports import html, junit, terminal
+from conformance.runner.selection import choose
+from conformance.runner.settings import Settings
+from conformance.verdict import certificate, known_failures
+
+from .conftest import ROOT
+
+OLD = ROOT / "tests" / "stored" / "68b5b15"
+
+
+def test_its_certificate_renders_and_compares(capsys):
+    old = certificate.read(OLD)
+    assert certificate.verdict(old) == old["verdict"] == "failed"
+    assert "<polyline" in html.render(old, {})
+    assert 'tests="6" failures="4" errors="0" skipped="1"' in junit.render(old)
+    terminal.print_summary(old, OLD)
+    assert "FAILED replicate.slice" in capsys.readouterr().out
+    assert cli.main(["compare", str(OLD.parent), str(OLD)]) == 0
+    assert "named.tied: failed (mismatch) -> known-failure (mismatch)" in capsys.readouterr().out
+
+
+def test_the_same_sources_have_the_hash_that_it_gave():
+    identity, _ = choose(shared_launcher(), Settings(str(OLD / "adapter.py")))
+    assert identity["sha256"] == "e549d7c08aacd3f7a153bdbde7f4f6e89057e184510653dcad6c0f8d663d5035"
+
+
+def test_its_known_failures_read_and_are_written_the_same():
+    old = certificate.read(OLD)
+    failed = {clause["id"] for clause in old["clauses"] if "failure" in clause}
+    assert set(known_failures.read(OLD / "known.toml", "2.13.0+cpu")) == failed
+    assert known_failures.starting_file(old) == (OLD / "known.toml").read_text()
+
+
+def test_its_checkpoint_loads():
+    """It is one step of Adam on the gradient [1, -2]."""
+    weights = {name: torch.nn.Parameter(torch.ones(2)) for name in ("head.bias", "head.weight")}
+    optimizer = reference.NamedOptimizer(weights, torch.optim.Adam, [{"params": one} for one in weights.values()])
+    optimizer.init_state()
+    optimizer.load_state_dict(torch.load(OLD / "checkpoint.pt", weights_only=True))
+    assert [group["lr"] for group in optimizer.param_groups] == [0.25, 0.5]
+    for state in optimizer.state.values():
+        assert (state["step"], state["exp_avg"].tolist()) == (1, pytest.approx([0.1, -0.2]))
+
+
+@pytest.mark.parametrize("id", ["named.shards.layout", "functional.defaults", "replicate.buffers"])
+def test_its_reproducers_fail_until_the_fault_is_mended(id, monkeypatch, capsys):
+    monkeypatch.setattr("conformance.reproducer.LocalLauncher", lambda: contextlib.nullcontext(shared_launcher()))
+    for arguments, code, said in (([], 1, "mismatch"), (["reference"], 0, "this case passes")):
+        monkeypatch.setattr(sys, "argv", ["script", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(OLD / "reproducers" / f"{id}.txt"), run_name="__main__")
+        assert stop.value.code == code
+        assert f"{id}: {said}" in capsys.readouterr().out
