@@ -37,6 +37,14 @@ def replicate(module: ModuleT, ignored_modules: Iterable[nn.Module] | None = Non
     return module
 
 
+def _state(module: nn.Module) -> "_Replica | None":
+    """`replicate.state(module)`: what `replicate` keeps for this module, or None if it was not applied to it."""
+    return vars(module).get("_replica")
+
+
+replicate.state = _state  # type: ignore[attr-defined]
+
+
 class Replicated:
     """What a module gains from `replicate`."""
 

@@ -98,6 +98,8 @@ def section(distribution, results):
     if failed or unjudged:
         lines += [f"| optimizer | {' | '.join(DTYPES)} | not restored, or why it is not judged |", "| --- " * 4 + "|"]
         lines += [row(name, findings) for name, findings in results.items() if name not in passed] + [""]
+    if coupled := [name for name, findings in results.items() if any(finding.remark for finding in findings)]:
+        lines += [f"Couple their groups: {', '.join(coupled)}.", ""]
     return "\n".join([*lines, f"Pass in both dtypes: {', '.join(passed) or 'none'}.", ""])
 
 

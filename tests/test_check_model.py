@@ -139,13 +139,13 @@ def test_a_hang_is_a_failure():
         check_model(network, batch, loss, lambda model: time.sleep(600), timeout=3)
 
 
-def test_ddp_decides_where_the_oracle_differs():
+def test_an_oracle_that_differs_widens_nothing():
     def noisy(model, inputs):
         return (model(inputs) * (2 if inputs.dtype == torch.float64 else 1)).square().mean()
 
-    with pytest.warns(UserWarning, match="DDP alone decides"):
+    with pytest.warns(UserWarning, match="the oracle in float64 differs from DDP"):
         check_model(network, batch, noisy, reference.replicate)
-    with pytest.raises(AssertionError, match="DDP alone decides"):
+    with pytest.raises(AssertionError, match="the oracle in float64 differs from DDP"):
         check_model(network, batch, noisy, partial(by_hand, reduce=through_half))
 
 

@@ -17,10 +17,11 @@ from .model_job import Comparison, Job
 from .workers import Result, Workers, describe, require_count
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor, dtype, nn
 
 # Causes before effects: one rank's wrong weights or buffers make the gradients of all ranks wrong.
 _KINDS = ("weights", "buffers", "gradients")
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 def check_model(
@@ -34,22 +35,36 @@ def check_model(
     *,
     ddp_options: Mapping[str, Any] | None = None,
     timeout: float = 120,
+    compute_dtype: "dtype | str | None" = None,
+    reduce_dtype: "dtype | str | None" = None,
+    backward: Callable[[Any, "Tensor"], object] | None = None,
+    gradient: Callable[[Any], "Tensor | None"] | None = None,
+    zero_grad: Callable[[Any], object] | None = None,
 ) -> None:
     """Assert that `wrap(build_model())` has plain DDP's weights, buffers and gradients, on each rank at each step.
 
     `build_batch(rank, step)` gives what `loss(model, batch)` turns into a scalar. `wrap` returns what is to be called,
     or None if it works in place. `ddp_options` go to the DDP that judges, and `timeout` is the seconds for one step.
+    `compute_dtype` and `reduce_dtype` state a wrapper's lower precision. `backward(wrapped, loss)`,
+    `gradient(parameter)` and `zero_grad(wrapped)` serve a wrapper that does these things its own way.
+
     Raises `AssertionError` with the first step, rank and tensor that differ, and `CannotRun` if it could not have
     failed, or cannot tell round-off from a fault. If plain DDP raises for the model, that is a `UsageError`.
     """
     __tracebackhide__ = True
     with printable_errors():
         _require_functions(build_model=build_model, build_batch=build_batch, loss=loss, wrap=wrap)
+        own = {"backward": backward, "gradient": gradient, "zero_grad": zero_grad}
+        _require_functions(**{name: function for name, function in own.items() if function is not None})
+        dtypes = _dtype_name("compute_dtype", compute_dtype), _dtype_name("reduce_dtype", reduce_dtype)
         require_count("world_size", world_size, 2)
         require_count("steps", steps, 1)
         # The launcher's folder goes when this process ends, however it does.
         with TemporaryDirectory(dir=shared_launcher().folder) as folder:
-            job = Job(build_model, build_batch, loss, wrap, dict(ddp_options or {}), Path(folder))
+            options = dict(ddp_options or {})
+            job = Job(
+                build_model, build_batch, loss, wrap, options, Path(folder), *dtypes, backward, gradient, zero_grad
+            )
             remarks = _Check(job, world_size, steps, device, timeout).run()
     for remark in remarks:
         warn(remark)
@@ -68,21 +83,28 @@ class _Check:
     def run(self) -> list[str]:
         """Returns the warnings."""
         __tracebackhide__ = True
-        self._record()
-        doubts = self._measure()
+        lapses = self._record()
+        doubts = self._measure() | lapses
         comparisons = self._compare("WrappedRun", self.steps)
         if difference := _first_difference(comparisons):
             self._require_repeatable(len(comparisons))
-            raise Mismatch(f"{difference}\n{doubts.get(len(comparisons), 'The oracle in float64 agrees with DDP.')}")
+            lines = [difference, doubts.get(len(comparisons), "The oracle in float64 agrees with DDP.")]
+            raise Mismatch("\n".join([*lines, *self._hint(comparisons[-1])]))
         if unsure := _first_difference(comparisons, ["unsure"]):
             self._require_repeatable(self.steps)
             raise CannotRun(f"this may be round-off or a fault; try a wider dtype: {unsure}")
         return [*list(doubts.values())[:1], *_controls([one for by_rank in comparisons for one in by_rank])]
 
-    def _record(self) -> None:
+    def _record(self) -> dict[int, str]:
+        """For each step at which DDP itself failed to average, a remark."""
         with self._start("DDPRun") as workers:
-            for number in range(1, self.steps + 1):
-                _trusted(workers, f"step {number}", methodcaller("step", number))
+            steps = range(1, self.steps + 1)
+            lapses = {step: _trusted(workers, f"step {step}", methodcaller("record_step", step))[0] for step in steps}
+        text = (
+            "At step {} plain DDP itself left the ranks with different gradients for {}, so their mean decides. "
+            "A loss that casts or moves the wrapped model does that."
+        )
+        return {number: text.format(number, _listed(names)) for number, names in lapses.items() if names}
 
     def _measure(self) -> dict[int, str]:
         """For each step at which the oracle has no say, the reason."""
@@ -92,10 +114,10 @@ class _Check:
                 try:
                     doubts[number] = max(workers.call(methodcaller("measure", number)))
                 except RankFailed as error:
-                    reason = f"cannot run this model ({error.failure.message[:200]})"
+                    reason = f"cannot run this model ({error.failure.message[:200]}), so DDP alone decides"
                     doubts |= dict.fromkeys(range(number, self.steps + 1), reason)
                     break
-        text = "At step {} the oracle in float64 {}, so DDP alone decides."
+        text = "At step {} the oracle in float64 {}."
         return {number: text.format(number, doubt) for number, doubt in doubts.items() if doubt}
 
     def _compare(self, run: str, steps: int) -> list[list[Comparison]]:
@@ -109,6 +131,11 @@ class _Check:
                 number = len(comparisons) + 1
                 comparisons.append(call(workers, f"step {number}", methodcaller("compare", number)))
         return comparisons
+
+    def _hint(self, by_rank: list[Comparison]) -> list[str]:
+        if self.job.compute_dtype or self.job.reduce_dtype or not all(one.slight for one in by_rank):
+            return []
+        return ["The difference is slight. If the wrapper uses 16 bits, state compute_dtype or reduce_dtype."]
 
     def _require_repeatable(self, steps: int) -> None:
         if difference := _first_difference(self._compare("RepeatedRun", steps), [*_KINDS, "unsure"]):
@@ -180,6 +207,13 @@ def _require_functions(**functions: object) -> None:
         is_module = hasattr(function, "named_parameters") and not isinstance(function, type)
         if not callable(function) or (is_module and name == "build_model"):
             raise UsageError(f"{name} is a {type(function).__name__} object: pass a function")
+
+
+def _dtype_name(argument: str, dtype: object) -> str | None:
+    name = None if dtype is None else str(dtype).removeprefix("torch.")
+    if name not in (None, *_DTYPES):
+        raise UsageError(f"{argument} is {dtype}: give one of {', '.join(_DTYPES)}")
+    return name
 
 
 def _create(run: str, job: Job) -> Any:

@@ -1,119 +1,108 @@
 """The last run of the model check: the recorded steps under the user's wrapper, compared with DDP's."""
 
-import torch
+from typing import Any
+
 from torch import Tensor, nn
 
-from ..compare import expect, tolerance
-from ..compare.closeness import Closeness
-from ..compare.gathering import assign, whole
-from ..errors import CannotRun, Mismatch
-from .model_ddp import plain_ddp
+from ..compare.gathering import assign, by_plain_name, unflattened, whole
+from ..errors import CannotRun, UsageError
+from .model_ddp import UnderDDP
 from .model_job import Comparison
 from .model_run import Run, restore
-from .model_step import Gradient, State, Step
-from .record import Stored
+from .model_step import State, Step
+from .model_tally import Tally
 
 
-class WrappedRun(Run):
+class Replay(Run):
+    """Starts from DDP's weights, and takes DDP's batches."""
+
     def build(self) -> None:
         super().build()
         start: State = self.record.read("start")
         restore(dict(self.model.named_parameters()), start.weights)
         restore(dict(self.model.named_buffers()), start.buffers)
-        self._names = start.weights.keys()
-
-    def wrap(self) -> None:
-        wrapped = self.job.wrap(self.model)
-        self.called = self.model if wrapped is None else wrapped
-        # The wrapper may hold the model, be the model, or hold a copy of it.
-        candidates = [*self.called.modules(), self.model] if isinstance(self.called, nn.Module) else [self.model]
-        inner = next((module for module in candidates if dict(module.named_parameters()).keys() == self._names), None)
-        if inner is None:
-            raise CannotRun("the wrapper renames or flattens the parameters, so they cannot be matched with DDP's")
-        self.model = inner
+        self.names = self._plain_names(self.model)
 
     def compare(self, number: int) -> Comparison:
         step: Step = self.record.read(f"step {number}")
         if number > 1:  # DDP's own update, so that the weights stay equal to the bit and round-off cannot build up
-            for name, param in self.model.named_parameters():
-                assign(param, step.before.weights[name].load())
+            self.clear_own()
+            with unflattened(self.holder, writing=True):
+                for name, param in self._parameters().items():
+                    assign(param, step.before.weights[name].load())
         self.draw_batch(number)  # for its effect on any state that it shares with the loss
         self.batch = step.batch
         self.differentiate(number)
 
-        # No loop ends early, because gathering a tensor is collective.
-        result, buffers = Comparison(ignored=step.ignored), dict(self.model.named_buffers())
-        for name, param in self.model.named_parameters():
-            difference = _difference(f"the weight {name}", _whole(param), step.after.weights[name], exact=True)
-            result.weights = result.weights or difference
-            self._compare_gradient(name, _whole(param.grad), step.gradients.get(name), result)
-        for name, stored in step.after.buffers.items():
-            difference = _difference(f"the buffer {name}", _whole(buffers.get(name)), stored, exact=False)
-            result.buffers = result.buffers or difference
-        return result
+        tally = Tally(self, step)
+        with unflattened(self.holder, writing=False):
+            for name, param in self._parameters().items():
+                tally.weight(name, _whole(param))
+                tally.gradient(name, _whole(self.gradient(param)))
+        buffers = by_plain_name(self.model.named_buffers())
+        for name, plain in zip(step.after.buffers, by_plain_name(step.after.buffers.items()), strict=True):
+            tally.buffer(name, _whole(buffers.get(plain)))
+        return tally.conclude()
 
-    def _compare_gradient(self, name: str, found: Tensor | None, expected: Gradient | None, result: Comparison) -> None:
-        what = f"the gradient of {name}"
-        if found is None or expected is None or (found.shape, found.dtype) != _form(expected.value):
-            stored = expected.value if expected else None
-            result.gradients = result.gradients or _difference(what, found, stored, exact=True)
-            return
-        leeway, value = expected.leeway, expected.value.load()
-        if not leeway.zero:
-            result.nonzero.add(name)
-            result.shows_halving |= {name} if expected.halving_margin > leeway.allowed else set()
-            result.shows_no_averaging |= {name} if expected.own_margin > leeway.allowed else set()
-        if torch.equal(found, value):
-            return
-        excess, difference = _furthest(what, found, value, expected.mass.load(), value.dtype, self.size, leeway.allowed)
-        if difference and excess <= leeway.unsure and tolerance.distance(found, value)[1] <= leeway.unsure_norm:
-            result.unsure = result.unsure or difference
+    @property
+    def holder(self) -> nn.Module:
+        """The outermost module."""
+        return self.called if isinstance(self.called, nn.Module) else self.model
+
+    def gradient(self, param: Tensor) -> Tensor | None:
+        return param.grad
+
+    def clear_own(self) -> None:
+        """What the wrapper keeps of the last step's gradients."""
+
+    def _plain_names(self, module: nn.Module) -> dict[str, str]:
+        return by_plain_name((name, name) for name, _ in module.named_parameters())
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """By DDP's names, and in its order."""
+        params = by_plain_name(self.model.named_parameters())
+        return {name: params[plain] for plain, name in self.names.items()}
+
+
+class WrappedRun(Replay):
+    def wrap(self) -> None:
+        wrapped = self.job.wrap(self.model)
+        self.called = self.model if wrapped is None else wrapped
+        # The wrapper may hold the model, be the model, or hold a copy of it.
+        candidates = (*self.holder.modules(), self.model)
+        inner = next((one for one in candidates if self._plain_names(one).keys() == self.names.keys()), None)
+        if inner is None:
+            raise CannotRun(
+                "the wrapper renames or flattens the parameters, so they cannot be matched with DDP's "
+                "(FullyShardedDataParallel needs use_orig_params=True)"
+            )
+        self.model = inner
+
+    def backward(self, number: int, loss: Tensor) -> None:
+        if self.job.backward is None:
+            loss.backward()
         else:
-            result.gradients = result.gradients or difference
+            self.job.backward(self.called, loss)
+
+    def gradient(self, param: Tensor) -> Tensor | None:
+        if self.job.gradient is None or not param.requires_grad:  # libraries set nothing up for a frozen one
+            return param.grad
+        found: Any = self.job.gradient(param)
+        if not isinstance(found, Tensor | None):
+            raise UsageError(f"gradient returned a {type(found).__name__}, and must return a tensor or None")
+        return found
+
+    def clear_own(self) -> None:
+        if self.job.zero_grad is not None:
+            self.job.zero_grad(self.called)
 
 
-class RepeatedRun(WrappedRun):
+class RepeatedRun(UnderDDP, Replay):
     """The control of a failure: plain DDP in the wrapper's place must pass."""
 
-    def wrap(self) -> None:
-        self.called = plain_ddp(self.job, self.model)
-
-
-def _furthest(
-    what: str, found: Tensor, expected: Tensor, mass: Tensor, dtype: torch.dtype, ranks: int, leeway: float
-) -> tuple[float, str]:
-    """By how much an element exceeds the round-off of the reduction, and a description if that is above `leeway`."""
-    most, difference, start = leeway, "", 0
-    for actual, wanted, size in tolerance.pieces(found, expected, mass):
-        error, bound = (actual - wanted).abs().nan_to_num(torch.inf, torch.inf), tolerance.mean_of(size, dtype, ranks)
-        at = int((error - bound).argmax())
-        if error[at] - bound[at] > most:
-            most = float(error[at] - bound[at])
-            index = tuple(map(int, torch.unravel_index(torch.tensor(start + at), mass.shape)))
-            remark = f" (off by {error[at]:.3g}, tolerance {bound[at] + leeway:.3g})"
-            difference = str(
-                expect.differs(what + expect.at_index(index), actual[at].item(), wanted[at].item(), remark)
-            )
-        start += len(error)
-    return most, difference
-
-
-def _difference(what: str, found: Tensor | None, stored: Stored | None, exact: bool) -> str:
-    expected = None if stored is None else stored.load()
-    try:
-        if exact or found is None or expected is None:
-            expect.same(what, found, expected)
-        elif (found.shape, found.dtype) != (expected.shape, expected.dtype) or not torch.equal(found, expected):
-            closeness = Closeness()
-            closeness.add(1, what, found, expected, tolerance.computed(expected))
-            closeness.conclude()
-    except Mismatch as mismatch:
-        return str(mismatch).removeprefix("step 1: ")
-    return ""
-
-
-def _form(stored: Stored) -> tuple[tuple[int, ...], torch.dtype]:
-    return stored.shape, stored.dtype
+    def build(self) -> None:
+        super().build()
+        self.lower_precision()
 
 
 def _whole(tensor: Tensor | None) -> Tensor | None:

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from reference.containers import map_tensors
-
 from ..compare import tolerance
-from .model_run import Run, dense_gradient, restore
+from .model_run import Run, cast_floats, dense_gradient, restore
 from .model_step import Step
 
 
@@ -14,22 +12,29 @@ class OracleRun(Run):
     def build(self) -> None:
         super().build()
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            tensor.data = _widened(tensor.data)
+            tensor.data = cast_floats(tensor.data, torch.float64)
 
     def measure(self, number: int) -> str:
-        """Put the leeway of each gradient into the record. Returns why not, if the distance is no round-off."""
+        """Put the leeway of each gradient into the record. If the distance is no round-off, say so instead."""
         step: Step = self.record.read(f"step {number}")
         exact = self._gradients(number, step)
-        gradients = {name: gradient.value for name, gradient in step.gradients.items()}
-        sizes, norms = zip(*(tolerance.distance(value.load()) for value in gradients.values()), strict=True)
-        for name, value in gradients.items():
-            error, error_norm = tolerance.distance(value.load(), exact[name])
-            if not tolerance.is_round_off(error_norm, value.dtype, max(norms)):
-                return f"differs from DDP by {error:.3g} in the gradient of {name}"
-        for name, value in gradients.items():
-            if value.dtype != exact[name].dtype:
-                step.gradients[name].leeway = tolerance.measured_leeway(value.load(), exact[name], max(sizes))
+        sizes, norms = zip(*(tolerance.distance(one.value.load()) for one in step.gradients.values()), strict=True)
+        doubt = self._disagreement(step, exact, max(norms))
+        for name, gradient in step.gradients.items():
+            value, precision = gradient.value, self.precision(gradient.value.dtype)
+            if doubt:
+                gradient.oracle = self.record.store(exact[name].to(value.dtype))
+                gradient.oracle_leeway = tolerance.beside_exact(exact[name], precision, max(sizes))
+            elif precision != exact[name].dtype:
+                gradient.leeway = tolerance.measured_leeway(value.load(), exact[name], precision, max(sizes))
         self.record.write(f"step {number}", step)
+        return doubt
+
+    def _disagreement(self, step: Step, exact: dict[str, Tensor], largest_norm: float) -> str:
+        for name, gradient in step.gradients.items():
+            error, error_norm = tolerance.distance(gradient.value.load(), exact[name])
+            if not tolerance.is_round_off(error_norm, self.precision(gradient.value.dtype), largest_norm):
+                return f"differs from DDP by {error:.3g} in the gradient of {name}, so the wrapper may follow either"
         return ""
 
     def _gradients(self, number: int, step: Step) -> dict[str, Tensor]:
@@ -39,11 +44,7 @@ class OracleRun(Run):
         source = 0 if self.job.ddp_options.get("broadcast_buffers", True) else self.rank
         restore(dict(self.model.named_buffers()), self.record.read(f"step {number}", source).before.buffers)
         self.draw_batch(number)  # for its effect on any state that it shares with the loss
-        self.batch = map_tensors(_widened, self.record.read(f"step {number}").batch)
+        self.batch = cast_floats(self.record.read(f"step {number}").batch, torch.float64)
         self.differentiate(number)
         own = {name: dense_gradient(params[name]).contiguous() for name in step.gradients}
         return {name: gradient if name in step.ignored else self.mean(gradient) for name, gradient in own.items()}
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.float64) if tensor.is_floating_point() else tensor

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from reference.containers import map_tensors
 
+from ..compare import tolerance
 from ..errors import UsageError
 from ..ranks import hardware
 from ..training.loop import Loop
 from ..training.seeds import seed_everything
 from .model_job import Job
-from .record import Record
+from .record import Record, digest
 
 
 class Run(Loop):
@@ -54,6 +55,11 @@ class Run(Loop):
             raise TypeError(f"loss returned {found}, and must return a scalar tensor")
         return loss
 
+    def precision(self, dtype: torch.dtype, reduced: bool = False) -> torch.dtype:
+        """The coarsest that a value of this dtype has been through."""
+        stated = (self.job.compute_dtype, self.job.reduce_dtype if reduced else None)
+        return tolerance.coarsest(dtype, *(getattr(torch, name) for name in stated if name))
+
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
         dist.all_gather_object(values, value)
@@ -70,13 +76,22 @@ def restore(tensors: Mapping[str, Tensor], stored: Mapping[str, Any]) -> None:
     """Each tensor keeps its dtype. A buffer that the model makes or resizes as it runs is left to it."""
     for name, tensor in tensors.items():
         if name in stored and stored[name].shape == tensor.shape and tensor.layout == torch.strided:
-            value = stored[name].load().to(tensor.device)
+            value = stored[name].load().to(tensor)
             if not torch.equal(tensor, value):  # an expanded buffer cannot be written
                 tensor.copy_(value)
 
 
 def dense_gradient(param: Tensor) -> Tensor:
     return torch.zeros_like(param) if param.grad is None else param.grad.detach().to_dense()
+
+
+def fingerprint(gradient: Tensor | None) -> str:
+    """The same for equal numbers. Adding zero turns -0.0 into 0.0."""
+    return "" if gradient is None else digest(gradient.detach().to_dense() + 0)
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:

@@ -18,6 +18,7 @@ class Gradient:
     """What DDP gave for one parameter. `mass` is the mean of the ranks' absolute values.
 
     The margins say by how much half of the gradient, and this rank's own, exceed the round-off of the reduction.
+    The oracle's gradient is kept only for a step at which it disagrees with DDP.
     """
 
     value: Stored
@@ -25,6 +26,8 @@ class Gradient:
     halving_margin: float
     own_margin: float
     leeway: Leeway
+    oracle: Stored | None = None
+    oracle_leeway: float = 0.0
 
 
 @dataclass

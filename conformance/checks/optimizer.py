@@ -9,7 +9,7 @@ from ..errors import CannotRun, UsageError
 from ..ranks.world import shared_launcher
 from .finding import Finding, verdict
 from .messages import printable_errors, warn
-from .optimizer_job import Job, Target
+from .optimizer_job import Job, Settings, Target
 from .optimizer_judge import OptimizerJudge
 from .workers import require_count
 
@@ -21,6 +21,7 @@ TIMEOUT = 120.0
 
 def check_optimizer(
     optimizer: Target,
+    settings: Mapping[str, Any] | None = None,
     /,
     *,
     dtypes: Sequence[object] = DTYPES,
@@ -32,15 +33,17 @@ def check_optimizer(
     """Assert that an optimizer resumes exactly: the weights, and the state with its dtypes.
 
     `optimizer` is a class, `"MODULE:CLASS"`, or a function from parameter groups to an optimizer. It gets `options`.
+    `settings` may hold `world_size`, `save_every` and `independent_groups`. It goes by position, so that these names
+    stay free for the constructor.
     Raises `AssertionError` on a fault, `CannotRun` where it cannot be judged, and `UsageError` for bad arguments.
     """
     __tracebackhide__ = True
     with printable_errors():
-        findings = list(examine(optimizer, options, dtypes, steps, device, timeout))
+        findings = list(examine(optimizer, options, dtypes, steps, device, timeout, settings))
         report = "\n".join([f"{name_of(optimizer)}: {verdict(findings)}", *map(str, findings)])
         if verdict(findings) != "passed":
             raise (AssertionError if verdict(findings) == "failed" else CannotRun)(report)
-    if any(finding.lost for finding in findings):
+    if any(finding.lost or finding.remark for finding in findings):
         warn(report)
 
 
@@ -51,14 +54,16 @@ def examine(
     steps: int = STEPS,
     device: str = "cpu",
     timeout: float = TIMEOUT,
+    settings: Mapping[str, Any] | None = None,
 ) -> Iterator[Finding]:
     """One finding for each dtype."""
     _require_target(optimizer)
-    require_count("steps", steps, 4)
+    parsed = Settings.parse({} if settings is None else settings)
+    require_count("steps", steps, 4 * parsed.save_every)
     for dtype in _dtype_names(dtypes):
         # The launcher's folder goes when this process ends, however it does.
         with TemporaryDirectory(dir=shared_launcher().folder) as folder:
-            job = Job(optimizer, dict(options), dtype, steps, Path(folder))
+            job = Job(optimizer, dict(options), dtype, steps, parsed, Path(folder))
             yield OptimizerJudge(job, device, timeout).finding()
 
 

@@ -1,10 +1,13 @@
 """What the optimizer check sends to its workers, and what they answer. Importing this needs no torch."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from ..errors import UsageError
+from .workers import require_count
 
 Target = str | Callable[..., Any]
 
@@ -20,13 +23,11 @@ class Concessions:
     one_group: bool = False
     no_scheduler: bool = False
 
-    def __str__(self) -> str:
-        words = [
-            "one group" if self.one_group else "two groups",
-            "no scheduler" if self.no_scheduler else "a scheduler",
-        ]
+    def describe(self, takes_model: bool) -> str:
+        given = "the model" if takes_model else "one group" if self.one_group else "two groups"
         extras = ("a closure", "create_graph=True", "sparse gradients", "2-D parameters only")
-        return ", ".join([*words, *itertools.compress(extras, astuple(self))])
+        scheduler = "no scheduler" if self.no_scheduler else "a scheduler"
+        return ", ".join([given, scheduler, *itertools.compress(extras, astuple(self))])
 
 
 def concessions_to_try() -> list[Concessions]:
@@ -40,6 +41,30 @@ def concessions_to_try() -> list[Concessions]:
 
 
 @dataclass(frozen=True)
+class Settings:
+    """What the user says about the optimizer. With no `world_size`, it gets a process group only if it needs one."""
+
+    world_size: int | None = None
+    save_every: int = 1
+    independent_groups: bool = False
+
+    @classmethod
+    def parse(cls, given: object) -> Self:
+        known = [field.name for field in fields(cls)]
+        if not isinstance(given, Mapping):
+            raise UsageError(f"the settings are a {type(given).__name__}: pass a dict, and options by keyword")
+        if unknown := [name for name in given if name not in known]:
+            raise UsageError(f"there is no setting {unknown[0]!r}, only {', '.join(known)}: pass options by keyword")
+        settings = cls(**given)
+        require_count("save_every", settings.save_every, 1)
+        if settings.world_size is not None:
+            require_count("world_size", settings.world_size, 1)
+        if not isinstance(settings.independent_groups, bool):
+            raise UsageError(f"independent_groups is {settings.independent_groups!r}: give True or False")
+        return settings
+
+
+@dataclass(frozen=True)
 class Job:
     """One optimizer in one dtype. The runs leave what they saw in `folder`."""
 
@@ -47,13 +72,15 @@ class Job:
     options: dict[str, Any]
     dtype: str
     steps: int
+    settings: Settings
     folder: Path
     concessions: Concessions = Concessions()
 
     @property
     def pauses(self) -> tuple[int, int]:
         """Odd, to fall between the refreshes of a preconditioner. After one step, lazy state may be half made."""
-        return self.steps // 2 | 1, 1
+        every = self.settings.save_every
+        return (self.steps // every // 2 | 1) * every, every
 
 
 @dataclass
@@ -67,3 +94,11 @@ class Resumed:
     state: str
     soon: dict[str, str]
     lasting: dict[str, str]
+
+
+@dataclass
+class Coupling:
+    """How one group's steps depend on the other's, or why that is not known. Both are empty for independent groups."""
+
+    found: str = ""
+    untested: str = ""

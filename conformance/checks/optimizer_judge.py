@@ -3,6 +3,7 @@
 A run that decides is the first in its process, as in a real job, so that no global carries anything into it.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,13 +11,14 @@ from functools import partial
 from operator import methodcaller
 from typing import Any
 
-from ..errors import RankFailed
+from ..errors import RankFailed, UsageError
 from .finding import Finding, Status
-from .optimizer_job import Job, Resumed
+from .optimizer_job import Coupling, Job, Resumed
 from .workers import Workers, describe
 
 _LATENT = "state differs"  # told only if no pause shows it in the weights
 _UNTRAINABLE = "it does not train, even without a checkpoint:"
+_NEEDS_GROUP = re.compile("process.?group|distributed", re.IGNORECASE)
 
 
 class _Concluded(Exception):
@@ -31,18 +33,46 @@ class OptimizerJudge:
     driven: str = ""
 
     def finding(self) -> Finding:
+        coupling = Coupling()
         try:
-            self._rehearse()
+            coupling = self._rehearse_anyhow()
             self._save()
-            late, early = map(self._resume, self.job.pauses)
+            findings = map(self._resume, self.job.pauses)
+            finding = min(findings, key=lambda finding: ("failed", "incomplete", "passed").index(finding.status))
         except _Concluded as concluded:
-            return concluded.args[0]
-        return min(late, early, key=lambda finding: ("failed", "incomplete", "passed").index(finding.status))
+            finding = concluded.args[0]
+        return self._with_groups(finding, coupling)
 
-    def _rehearse(self) -> None:
-        with self._process() as workers, self._uninterrupted():
-            concessions = workers.call(methodcaller("rehearse", "plain"))[0]
-        self.job, self.driven = replace(self.job, concessions=concessions), str(concessions)
+    def _with_groups(self, finding: Finding, coupling: Coupling) -> Finding:
+        """Some optimizers couple their groups by design, so only the user can make it a fault."""
+        declared, coupled = self.job.settings.independent_groups, f"the groups are coupled: {coupling.found}"
+        if coupling.found and declared and finding.status != "failed":
+            return self._finding("failed", coupled, "coupled")
+        if coupling.untested and declared and finding.status == "passed":
+            return self._finding("incomplete", f"independent groups could not be tested: {coupling.untested}")
+        return replace(finding, remark=coupled if coupling.found else "")
+
+    def _rehearse_anyhow(self) -> Coupling:
+        """First without a process group, since a factory may set up its own."""
+        try:
+            return self._rehearse()
+        except (UsageError, _Concluded) as error:
+            if self.job.settings.world_size or not _NEEDS_GROUP.search(str(error)):
+                raise
+        size = 2 if str(self.device) == "cpu" else 1  # a second card may not be there
+        self.job = replace(self.job, settings=replace(self.job.settings, world_size=size))
+        return self._rehearse()
+
+    def _rehearse(self) -> Coupling:
+        with self._process() as workers:
+            with self._uninterrupted():
+                concessions, self.driven = workers.call(methodcaller("rehearse", "plain"))[0]
+            self.job, size = replace(self.job, concessions=concessions), self.job.settings.world_size
+            self.driven += f", a process group of {size}" if size else ""
+            try:
+                return workers.call(methodcaller("coupling"))[0]
+            except RankFailed as error:
+                return Coupling(untested=describe(error.failure))
 
     def _save(self) -> None:
         """The run that saves must equal one that does not. That is also the control that two runs agree."""
@@ -103,7 +133,8 @@ class OptimizerJudge:
 
     @contextmanager
     def _process(self, restarted: bool = False) -> Iterator[Workers[Any]]:
-        with Workers[Any](1, self.device, self.timeout, restarted) as workers:
+        size = self.job.settings.world_size
+        with Workers[Any](size or 1, self.device, self.timeout, restarted, grouped=size is not None) as workers:
             workers.create(partial(_runs, self.job))
             yield workers
 

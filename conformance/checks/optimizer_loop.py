@@ -2,10 +2,11 @@
 
 import inspect
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -43,15 +44,16 @@ class OptimizerLoop(Loop):
         super().__init__(Network(concessions.matrices_only).to(hardware.current_device(), getattr(torch, dtype)))
         # Before, for constructors that copy the weights. After, for those that change them.
         self._load_weights(weights)
-        self.optimizer = build(self.model if _takes_model(build) else self._groups())
+        self.optimizer = build(self.model if takes_model(build) else self.groups())
         self._load_weights(weights)
 
-    def start_scheduler(self) -> None:
+    def start_scheduler(self, schedules: Sequence[int] = ()) -> None:
+        """`schedules` picks one for each group, if not by its position."""
         if not self.concessions.no_scheduler:
             for group in self.optimizer.param_groups:
                 if isinstance(group["lr"], Tensor):  # the groups share it, and a scheduler writes into it
                     group["lr"] = group["lr"].clone()
-            groups = range(len(self.optimizer.param_groups))
+            groups = schedules or range(len(self.optimizer.param_groups))
             self.scheduler = LambdaLR(self.optimizer, [_schedule(group) for group in groups])
 
     def step(self, number: int) -> None:
@@ -88,8 +90,8 @@ class OptimizerLoop(Loop):
             getattr(self.optimizer, mode)()
 
     def save(self) -> bytes:
-        parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
-        checkpoint = {name: part.state_dict() for name, part in parts.items() if part is not None}
+        checkpoint = {"model": self.model.state_dict(), "optimizer": self._state_dict()}
+        checkpoint |= {"scheduler": self.scheduler.state_dict()} if self.scheduler else {}
         rates = [group["lr"] for group in self.optimizer.param_groups] if self.scheduler else []
         torch.save({**checkpoint, "rates": rates}, file := io.BytesIO())
         return file.getvalue()
@@ -114,7 +116,7 @@ class OptimizerLoop(Loop):
         return {f"the weight {name}": param.detach().clone() for name, param in self.model.named_parameters()}
 
     def saved_state(self) -> Inventory:
-        return inventory.take("state_dict()", self.optimizer.state_dict(), self.model)
+        return inventory.take("state_dict()", self._state_dict(), self.model)
 
     def live_state(self) -> Inventory:
         """All that the optimizer holds, saved or not. Some keep a part of it on the parameters."""
@@ -124,10 +126,21 @@ class OptimizerLoop(Loop):
                 found |= inventory.take(f"parameter[{name}].{attribute}", value, self.model)
         return found
 
-    def _groups(self) -> list[Any]:
+    def groups(self) -> list[Any]:
         if self.concessions.one_group:
             return list(self.model.parameters())
         return [{"params": list(layer.parameters())} for layer in self.model.children()]
+
+    def _state_dict(self) -> Any:
+        """Each rank saves its own, unless the optimizer gathers all of it on rank 0, as ZeRO's do."""
+        if not hasattr(self.optimizer, "consolidate_state_dict"):
+            return self.optimizer.state_dict()
+        self.optimizer.consolidate_state_dict()
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return self.optimizer.state_dict()
+        shared = [self.optimizer.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(shared, 0)
+        return shared[0]
 
     def _load_weights(self, weights: Any) -> None:
         if weights is not None:
@@ -139,7 +152,7 @@ def _schedule(group: int) -> Callable[[int], float]:
     return lambda step: 1 / (1 + group + step / 10)
 
 
-def _takes_model(build: Callable[..., Any]) -> bool:
+def takes_model(build: Callable[..., Any]) -> bool:
     try:
         return next(iter(inspect.signature(build).parameters), None) == "model"
     except ValueError:  # an option that it does not know, which the call itself reports better

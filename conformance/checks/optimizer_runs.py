@@ -5,17 +5,20 @@ import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from .. import implementation
 from ..compare import inventory
 from ..compare.inventory import Inventory
 from ..errors import Mismatch, UsageError
 from ..ranks import sending
-from .optimizer_job import Concessions, Job, Resumed, concessions_to_try
-from .optimizer_loop import OptimizerLoop
+from .optimizer_groups import GroupCheck
+from .optimizer_job import Concessions, Coupling, Job, Resumed, concessions_to_try
+from .optimizer_loop import OptimizerLoop, takes_model
 from .record import Record
 
 _MOST_ERRORS = 3
@@ -35,12 +38,12 @@ class OptimizerRuns:
     """Where the optimizer raises, these raise `Mismatch` with its error in one line."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.record = job, Record(job.folder, 0)
+        self.job, self.record = job, Record(job.folder, dist.get_rank() if job.settings.world_size else 0)
         self._arguments = sending.pickled((job.target, job.options))
         self._builder()  # an import that fails is bad usage
 
-    def rehearse(self, name: str) -> Concessions:
-        """Find a way to drive the optimizer."""
+    def rehearse(self, name: str) -> tuple[Concessions, str]:
+        """Find a way to drive the optimizer, and put it in words."""
         self._require_optimizer()
         errors: dict[str, None] = {}
         for concessions in concessions_to_try():
@@ -50,8 +53,15 @@ class OptimizerRuns:
                 errors[_explain(error)] = None
             else:
                 self.record.write(name, course)
-                return concessions
+                self.job = replace(self.job, concessions=concessions)
+                return concessions, concessions.describe(takes_model(self._builder()))
         raise Mismatch("\n".join(list(errors)[:_MOST_ERRORS]))
+
+    def coupling(self) -> Coupling:
+        if (of_model := takes_model(self._builder())) or self.job.concessions.one_group:
+            return Coupling(untested=f"it is driven with {'the model' if of_model else 'one group'}")
+        with _explained():
+            return GroupCheck(self._builder, self.job, self._anywhere).coupling()
 
     def train(self, name: str, saving: bool) -> None:
         with _explained():
@@ -103,6 +113,12 @@ class OptimizerRuns:
         state = {path: item for path, item in self._whole.live[self.job.steps].items() if not inventory.is_count(item)}
         return ", ".join(inventory.summarise(loop.live_state(), state))
 
+    def _anywhere(self, text: str) -> str:
+        texts = [text] * (self.job.settings.world_size or 1)
+        if len(texts) > 1:
+            dist.all_gather_object(texts, text)
+        return next(filter(None, texts), "")
+
     def _builder(self) -> Callable[..., Any]:
         """From new copies, since an optimizer may write to an option, or to what its factory closes over."""
         target, options = pickle.loads(self._arguments)
@@ -118,14 +134,14 @@ class OptimizerRuns:
         return OptimizerLoop.resumed(self._builder(), self.job.concessions, self.job.dtype, checkpoint, load)
 
     def _run(self, loop: OptimizerLoop, done: int = 0, saving: bool = False) -> Course:
-        course = Course()
+        course, every = Course(), self.job.settings.save_every
         loop.switch("train")
         for step in range(done + 1, self.job.steps + 1):
             loop.step(step)
             course.weights[step] = loop.weights()
             if not done and not all(weight.isfinite().all() for weight in course.weights[step].values()):
                 raise FloatingPointError("the weights overflow or become NaN: try a smaller learning rate")
-            if loop.has_modes and step not in (*self.job.pauses, self.job.steps):
+            if step % every or (loop.has_modes and step not in (*self.job.pauses, self.job.steps // every * every)):
                 continue
             loop.switch("eval")  # in runs that do not save too, because the switch rounds the weights
             if saving:

@@ -20,15 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--option", action="append", default=[], metavar="NAME=VALUE", help="for the constructor; repeatable")
     add("--dtype", action="append", choices=KNOWN_DTYPES, help=f"repeatable (default: {' and '.join(DTYPES)})")
     add("--steps", type=int, default=STEPS, help="the length of a run (default: %(default)s)")
+    add("--world-size", type=int, metavar="N", help="ranks in a process group (default: none, unless it needs one)")
+    add("--save-every", type=int, default=1, metavar="N", help="a save is allowed only after each N-th step")
+    add("--independent-groups", action="store_true", help="fail if a group does not move as it would alone")
     add("--device", default="cpu", help="a device type (default: %(default)s)")
     add("--timeout", type=float, default=TIMEOUT, help="seconds for one phase of the check (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
     options = dict(map(_option, args.option))
-    findings = []
+    settings = {name: getattr(args, name) for name in ("world_size", "save_every", "independent_groups")}
+    dtypes, findings = args.dtype or DTYPES, []
     try:
-        for finding in examine(args.optimizer, options, args.dtype or DTYPES, args.steps, args.device, args.timeout):
+        for finding in examine(args.optimizer, options, dtypes, args.steps, args.device, args.timeout, settings):
             print(finding, flush=True)
             findings.append(finding)
     except (CannotRun, KeyboardInterrupt) as error:

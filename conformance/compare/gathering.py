@@ -1,11 +1,17 @@
 """The whole value of a tensor that may be spread over the ranks."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+# What FSDP, activation checkpointing and `torch.compile` call the module that they hold.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -30,3 +36,15 @@ def assign(tensor: Tensor, value: Tensor) -> None:
     if isinstance(tensor, DTensor):
         value = distribute_tensor(value.to(tensor.device), tensor.device_mesh, tensor.placements, src_data_rank=None)
     tensor.copy_(value)
+
+
+def unflattened(module: nn.Module, writing: bool) -> AbstractContextManager[Any]:
+    """Collective. Within it, `FullyShardedDataParallel` shows whole parameters, to write to or with gradients."""
+    if not FullyShardedDataParallel.fsdp_modules(module):
+        return nullcontext()
+    return FullyShardedDataParallel.summon_full_params(module, writeback=writing, with_grads=not writing)
+
+
+def by_plain_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Under the names that the tensors had before any layer was wrapped."""
+    return {".".join(part for part in name.split(".") if part not in _WRAPPED): tensor for name, tensor in named}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ..errors import Mismatch
 from . import expect
@@ -34,7 +35,7 @@ def _leaves(path: str, value: Any, names: dict[int, str], above: set[int]) -> It
     if id(value) in above:
         return
     if isinstance(value, Tensor):
-        yield path, value.detach().clone()
+        yield path, (value.to_local() if isinstance(value, DTensor) else value).detach().clone()
     elif isinstance(value, _PLAIN):
         yield path, value
     elif isinstance(value, set | frozenset):
@@ -109,6 +110,10 @@ def _number(value: Any) -> Any:
 
 def _kind(value: Any) -> str:
     return "a tensor" if isinstance(value, Tensor) else f"{value!r:.40}"
+
+
+def has_generator(found: Inventory) -> bool:
+    return any(isinstance(item, _RandomState) for item in found.values())
 
 
 def is_count(value: Any) -> bool:

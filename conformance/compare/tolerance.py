@@ -107,13 +107,9 @@ def margin(gradient: Tensor, mass: Tensor, dtype: torch.dtype, ranks: int, wrong
     return max(_largest(piece.clamp(min=0)) for piece in excess)
 
 
-def measured_leeway(gradient: Tensor, exact: Tensor, scale: float) -> Leeway:
+def measured_leeway(gradient: Tensor, exact: Tensor, dtype: torch.dtype, scale: float) -> Leeway:
     """From the distance to float64. `scale` is the largest element of all gradients."""
-    eps, (size, norm), (error, error_norm) = (
-        torch.finfo(gradient.dtype).eps,
-        distance(gradient),
-        distance(gradient, exact),
-    )
+    eps, (size, norm), (error, error_norm) = torch.finfo(dtype).eps, distance(gradient), distance(gradient, exact)
     if largest(exact) <= _ZERO * size:  # all noise, as for a bias before a norm, so its own size is no measure
         return Leeway(max(_MULTIPLE * error, eps * scale), 0.0, 0.0, zero=True)
     # A ReLU that flips moves a few elements by their whole size, so the distance must not widen this without end.
@@ -121,17 +117,40 @@ def measured_leeway(gradient: Tensor, exact: Tensor, scale: float) -> Leeway:
     return Leeway(allowed, _MULTIPLE * error, min(2 * error_norm, _MOST_UNSURE * norm), zero=False)
 
 
-def unmeasured_leeway(gradient: Tensor, scale: float) -> Leeway:
+def unmeasured_leeway(gradient: Tensor, dtype: torch.dtype, scale: float) -> Leeway:
     """Where no computation in a higher precision shows the round-off, nothing is allowed for it."""
-    eps, size = torch.finfo(gradient.dtype).eps, largest(gradient)
+    eps, size = torch.finfo(dtype).eps, largest(gradient)
     may_be_noise = size <= _MOST_ULPS * min(eps, torch.finfo(torch.float32).eps) * scale
     return Leeway(0.0, _MULTIPLE * size if may_be_noise else _MOST_ULPS * eps * size, math.inf, zero=size == 0)
+
+
+def beside_exact(exact: Tensor, dtype: torch.dtype, scale: float) -> float:
+    """The leeway beside a computation in float64. A gradient that is zero there may be noise in `dtype`."""
+    size = largest(exact)
+    return torch.finfo(dtype).eps * (scale if size <= _ZERO * torch.finfo(dtype).eps * scale else _MOST_ULPS * size)
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def is_slight(found: Tensor, expected: Tensor) -> bool:
+    """Whether computing in 16 bits could explain the distance."""
+    return distance(found, expected)[1] <= _MOST_ULPS * torch.finfo(torch.bfloat16).eps * distance(expected)[1]
 
 
 def is_round_off(error_norm: float, dtype: torch.dtype, largest_norm: float) -> bool:
     """A share of about eps of the ReLUs flip, which moves the norm by the root of that."""
     # The largest of all gradients sets the scale, since one that is zero in theory is all noise.
     return error_norm <= _MULTIPLE * torch.finfo(dtype).eps ** 0.5 * largest_norm
+
+
+# Against the same optimizer, given other groups
+
+
+def regrouped(weight: Tensor, start: Tensor) -> float:
+    """A kernel that spans all parameters may round otherwise. That leaves half of the digits of the way so far."""
+    return torch.finfo(weight.dtype).eps ** 0.5 * distance(weight, start)[1]
 
 
 # Against an update rule of torch.optim. The first dimension of `exact` is the step.
