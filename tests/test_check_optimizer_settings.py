@@ -48,6 +48,15 @@ def test_a_fault_on_the_last_rank():
         check_optimizer(LoadsOnTwoRanks, {"world_size": 3}, **QUICK)
 
 
+def test_a_process_group_that_only_saving_needs():
+    class WaitsToSave(torch.optim.Adam):
+        def state_dict(self):
+            dist.barrier()
+            return super().state_dict()
+
+    check_optimizer(WaitsToSave, **QUICK)
+
+
 def test_a_factory_may_set_up_its_own_process_group():
     def build(groups):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

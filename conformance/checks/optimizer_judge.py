@@ -18,7 +18,7 @@ from .workers import Workers, describe
 
 _LATENT = "state differs"  # told only if no pause shows it in the weights
 _UNTRAINABLE = "it does not train, even without a checkpoint:"
-_NEEDS_GROUP = re.compile("process.?group|distributed", re.IGNORECASE)
+_NEEDS_GROUP = re.compile(r"init_process_group|(process.?group|distributed)\b[\w ]* initiali[sz]ed", re.IGNORECASE)
 
 
 class _Concluded(Exception):
@@ -33,9 +33,25 @@ class OptimizerJudge:
     driven: str = ""
 
     def finding(self) -> Finding:
+        """First without a process group, since a factory may set up its own."""
+        if self.job.settings.world_size:
+            return self._judge()
+        settings = replace(self.job.settings, world_size=2 if str(self.device) == "cpu" else 1)  # there may be one card
+        grouped = replace(self, job=replace(self.job, settings=settings))
+        try:
+            finding = self._judge()
+        except UsageError as error:
+            if not _NEEDS_GROUP.search(str(error)):
+                raise
+        else:
+            if not _NEEDS_GROUP.search(finding.reason):
+                return finding
+        return grouped._judge()
+
+    def _judge(self) -> Finding:
         coupling = Coupling()
         try:
-            coupling = self._rehearse_anyhow()
+            coupling = self._rehearse()
             self._save()
             findings = map(self._resume, self.job.pauses)
             finding = min(findings, key=lambda finding: ("failed", "incomplete", "passed").index(finding.status))
@@ -51,17 +67,6 @@ class OptimizerJudge:
         if coupling.untested and declared and finding.status == "passed":
             return self._finding("incomplete", f"independent groups could not be tested: {coupling.untested}")
         return replace(finding, remark=coupled if coupling.found else "")
-
-    def _rehearse_anyhow(self) -> Coupling:
-        """First without a process group, since a factory may set up its own."""
-        try:
-            return self._rehearse()
-        except (UsageError, _Concluded) as error:
-            if self.job.settings.world_size or not _NEEDS_GROUP.search(str(error)):
-                raise
-        size = 2 if str(self.device) == "cpu" else 1  # a second card may not be there
-        self.job = replace(self.job, settings=replace(self.job.settings, world_size=size))
-        return self._rehearse()
 
     def _rehearse(self) -> Coupling:
         with self._process() as workers:
