@@ -1,13 +1,13 @@
-"""What goes into a user's own tests: `check_model`, `check_optimizer` and `clause_tests`."""
+"""What goes into a user's own tests: `check_training`, `check_model`, `check_optimizer` and `clause_tests`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from conformance.checks import check_model, check_optimizer
+    from conformance.checks import check_model, check_optimizer, check_training
     from properties.user_tests import clause_tests
 
-__all__ = ["check_model", "check_optimizer", "clause_tests"]
+__all__ = ["check_model", "check_optimizer", "check_training", "clause_tests"]
 
 
 def __getattr__(name: str) -> Any:

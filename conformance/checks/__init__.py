@@ -1,6 +1,7 @@
-"""Checks of a user's own optimizer and model. Their code runs only in workers, so importing this needs no torch."""
+"""Checks of a user's own optimizer, model and loop. They run in workers, so importing this needs no torch."""
 
 from .model import check_model
 from .optimizer import check_optimizer
+from .training import check_training
 
-__all__ = ["check_model", "check_optimizer"]
+__all__ = ["check_model", "check_optimizer", "check_training"]

@@ -1,12 +1,12 @@
 """Keeps one object on each rank and works on it call by call, so that a hang or a crash is pinned to its phase."""
 
-import math
 import pickle
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+from .. import limits
 from ..errors import CannotRun, Failure, RankFailed, UsageError
 from ..implementation import ROOT
 from ..ranks import sending
@@ -27,8 +27,8 @@ class Workers(Generic[Held]):
     """`restarted` workers hash strings differently from others. With `grouped`, one rank has a process group too."""
 
     def __init__(self, size: int, device: str, timeout: float, restarted: bool = False, grouped: bool = False) -> None:
-        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise UsageError(f"timeout is {timeout!r}: give a positive number of seconds")
+        limits.require_count("world_size", size, 1, limits.MOST_RANKS)
+        limits.require_timeout("timeout", timeout)
         self._size, self._timeout = size, timeout
         self._world = World(shared_launcher(), Placement(str(device)), restarted, grouped)
         if str(device) != "cpu" and (cards := len(self._world.survey()[0]["cards"])) < size:
@@ -51,6 +51,9 @@ class Workers(Generic[Held]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._world.close()
 
 

@@ -176,6 +176,9 @@ def rule(exact: Tensor, noisy: Tensor, start: Tensor, lr: float) -> Tensor:
 # Against one process that trains on the whole batch
 
 MOST_NOISES = 8  # correct float32 runs lie within about 1 of the baseline, and faulty ones thousands away
+# Two numbers have one sum. From three ranks on, DDP's last bits depend on its buckets, which it rearranges after its
+# first step, and so does a DDP that has just resumed.
+MOST_RANKS_WITH_ONE_SUM = 2
 FIRST_NOISY_RUNS, MORE_NOISY_RUNS = 3, 20  # in 16 bits, a few runs can all miss the rounding that flips a step
 
 

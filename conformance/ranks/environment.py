@@ -23,6 +23,11 @@ def inherited() -> dict[str, str]:
     return {name: os.environ[name] for name in names} | _IMPOSED
 
 
+def alike(one: dict[str, str], other: dict[str, str]) -> bool:
+    """Whether a fork server with the one can stand for the other. Importing torch fills in its cache's usual place."""
+    return {name for name, _ in one.items() ^ other.items()} <= {"TORCHINDUCTOR_CACHE_DIR"}
+
+
 def of_rank(rank: int, machines: Sequence[int], master: tuple[str, int]) -> dict[str, str]:
     """`machines` says where each rank of the world is."""
     here = machines[rank]

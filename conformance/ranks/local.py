@@ -108,12 +108,13 @@ _shared: list[LocalLauncher] = []
 def shared_launcher() -> LocalLauncher:
     """For the calls that a user's process makes. Torch reads variables on import, so other values take a new one."""
     wanted = environment.inherited()
-    for launcher in [one for one in _shared if one.environment != wanted and not one.in_use]:
+    fitting = [one for one in _shared if environment.alike(one.environment, wanted)]
+    for launcher in [one for one in _shared if one not in fitting and not one.in_use]:
         _shared.remove(launcher)
         launcher.close()
-    if not any(one.environment == wanted for one in _shared):
+    if not fitting:
         _shared.append(LocalLauncher())
-    return next(one for one in _shared if one.environment == wanted)
+    return fitting[0] if fitting else _shared[-1]
 
 
 @atexit.register
