@@ -3,7 +3,7 @@
 import dataclasses
 import types
 from collections.abc import Iterator
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from .errors import UsageError
 
@@ -23,8 +23,28 @@ class Case:
         """Whether the case can run on so many ranks."""
         return True
 
+    def stages(self, world_size: int) -> list[int]:
+        """The world size of each stage. A later one runs in other processes, as a job does that was started again."""
+        return [world_size]
 
-def _default(field: dataclasses.Field[Any]) -> Any:
+    @property
+    def uses_folder(self) -> bool:
+        """Whether it needs a folder that all of its ranks see."""
+        return False
+
+    def effective(self) -> Self:
+        """Without what has no effect beside the rest."""
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One of several kinds in a list. It is stored with its class's name under `do`."""
+
+    owner: ClassVar[str] = ""  # the clause that is about it, if it is a feature
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
@@ -32,15 +52,20 @@ def to_data(value: Any) -> Any:
     """Python literals, without the fields that have their default, but for those that say what a thing is."""
     if dataclasses.is_dataclass(value):
         values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {
+        return ({"do": type(value).__name__} if isinstance(value, Operation) else {}) | {
             field.name: to_data(item)
             for field, item in values
-            if item != _default(field) or field.metadata.get("shown")
+            if item != default_of(field) or field.metadata.get("shown")
         }
     return [to_data(item) for item in value] if isinstance(value, list) else value
 
 
 def from_data(kind: Any, data: Any) -> Any:
+    if isinstance(kind, types.UnionType) and issubclass(get_args(kind)[0], Operation):
+        kinds = {one.__name__: one for one in get_args(kind)}
+        if data.get("do") not in kinds:
+            raise UsageError(f"there is no operation {data.get('do')!r}, only {sorted(kinds)}")
+        return from_data(kinds[data["do"]], {name: item for name, item in data.items() if name != "do"})
     if isinstance(kind, types.UnionType):
         return None if data is None else from_data(get_args(kind)[0], data)
     if get_origin(kind) is list:
@@ -57,11 +82,13 @@ def simpler(value: CaseT) -> Iterator[CaseT]:
     """Variants with one thing less: the boldest cuts first."""
     if isinstance(value, list):
         yield from _shorter(value)  # type: ignore[misc]
+    elif isinstance(value, tuple) and all(isinstance(item, str) for item in value):  # a set of names
+        yield from (tuple(items) for items in _shorter(list(value)) if items)  # type: ignore[misc]
     elif isinstance(value, dict):
         yield from ({key: item for key, item in value.items() if key != gone} for gone in value)  # type: ignore[misc]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
-            present, default = getattr(value, field.name), _default(field)
+            present, default = getattr(value, field.name), default_of(field)
             grows = isinstance(present, list) and len(default) >= len(present)
             if present != default and not grows and not field.metadata.get("fixed"):
                 yield dataclasses.replace(value, **{field.name: default})

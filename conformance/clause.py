@@ -9,7 +9,7 @@ from .case import Case
 from .implementation import CLAUSE_PREFIXES
 
 Level = Literal["core", "strict"]
-Check = TypeVar("Check", bound=Callable[[Any, Any], None])
+Check = TypeVar("Check", bound=Callable[[Any, Any], Any])
 
 
 @dataclass(frozen=True)
@@ -19,23 +19,27 @@ class Clause:
     requirement: str
     pinned: Sequence[Case]
     on_ranks: bool
-    check: Callable[[Any, Any], None]
+    check: Callable[[Any, Any], Any]
 
     @property
     def part(self) -> str:
         return CLAUSE_PREFIXES[self.id.partition(".")[0]]
 
 
+_ON_RANKS = ("replicate.", "trainer.")
 REGISTERED: dict[str, Clause] = {}
 
 
 def clause(id: str, level: Level, *pinned: Case, on_ranks: bool = False) -> Callable[[Check], Check]:
-    """Register a check `(subject, case)`. Its docstring is the requirement. Every `replicate` clause runs on ranks."""
+    """Register a check `(subject, case)`. Its docstring is the requirement.
+
+    Where a case has several stages, the check runs for each until it returns None.
+    """
 
     def register(check: Check) -> Check:
         assert id not in REGISTERED, f"{id} is defined twice"
         requirement = " ".join((inspect.getdoc(check) or "").split())
-        REGISTERED[id] = Clause(id, level, requirement, pinned, on_ranks or id.startswith("replicate."), check)
+        REGISTERED[id] = Clause(id, level, requirement, pinned, on_ranks or id.startswith(_ON_RANKS), check)
         return check
 
     return register

@@ -1,8 +1,9 @@
 """The ways in which a check or a run ends early."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
+ErrorT = TypeVar("ErrorT", bound=BaseException)
 Kind = Literal["mismatch", "error", "hang", "crash"]
 KINDS: tuple[Kind, ...] = ("mismatch", "error", "hang", "crash")
 
@@ -43,6 +44,17 @@ class Failure:
     details: str = ""
     errors: list[tuple[float, float]] = field(default_factory=list)
     moment: tuple[int, ...] = ()
+    settled: bool = False
+
+
+def settled(error: ErrorT) -> ErrorT:
+    """Marks an error that leaves no collective half done, so that the ranks can go on in the same process group."""
+    vars(error)["torchcert_settled"] = True
+    return error
+
+
+def is_settled(error: BaseException) -> bool:
+    return "torchcert_settled" in vars(error)
 
 
 class RankFailed(Exception):

@@ -17,8 +17,14 @@ PARTS = {
     "named_optimizer": ("NamedOptimizer",),
     "functional": ("functional_optim_map", "register_functional_optim", "as_functional_optim"),
     "replicate": ("replicate",),
+    "trainer": ("make_trainer",),
 }
-CLAUSE_PREFIXES = {"named": "named_optimizer", "functional": "functional", "replicate": "replicate"}
+CLAUSE_PREFIXES = {
+    "named": "named_optimizer",
+    "functional": "functional",
+    "replicate": "replicate",
+    "trainer": "trainer",
+}
 OWN_PACKAGES, ROOT = namesakes.OWN_PACKAGES, namesakes.ROOT
 ADAPTERS = ROOT / "conformance" / "adapters"
 

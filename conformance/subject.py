@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +20,17 @@ class Subject:
     device: torch.device
     rank: int = 0
     world_size: int = 1
+    stage: int = 0
+    earlier: Any = None  # what the check returned on rank 0 in the stage before
+    folder: Path | None = None  # for a case that uses one: new for it, and the same for all ranks and stages
 
     def random(self, shape: Any, dtype: torch.dtype, *seed: object) -> torch.Tensor:
         """Normal numbers that depend on `seed` alone, whatever the device and the global generator."""
-        return _normal(tuple(shape), dtype.is_complex, ascii(seed)).to(self.device, dtype, copy=True)
+        return normal(shape, dtype, *seed).to(self.device)
+
+
+def normal(shape: Any, dtype: torch.dtype, *seed: object) -> torch.Tensor:
+    return _normal(tuple(shape), dtype.is_complex, ascii(seed)).to(dtype, copy=True)
 
 
 @lru_cache(maxsize=1024)  # both sides of a comparison ask for the same numbers

@@ -9,10 +9,12 @@ from hypothesis.internal.conjecture import providers
 from conformance.case import Case
 from conformance.runner.settings import Settings
 
-from . import functional, named, replicate
+from . import functional, named, replicate, trainer
 from .space import Space
 
 _FACTORS = {"quick": 0, "certify": 1, "deep": 20}
+_STRENGTHS = {"certify": 2, "deep": 3}  # how many features meet in all of their values
+_DESIGNS = {"trainer": trainer.design}
 
 
 def spaces(accelerated: bool = False) -> dict[str, list[Space]]:
@@ -21,8 +23,11 @@ def spaces(accelerated: bool = False) -> dict[str, list[Space]]:
 
 
 def generated_cases(clause_id: str, settings: Settings) -> Iterator[Case]:
-    """They depend on the clause, profile, seed and kind of device, and on nothing else. None comes twice."""
+    """They depend on the clause, profile, seed, world sizes and kind of device alone. None comes twice."""
     if not (factor := _FACTORS[settings.profile]):
+        return
+    if design := _DESIGNS.get(clause_id.partition(".")[0]):
+        yield from design(settings).cases(clause_id, _STRENGTHS[settings.profile], settings.seed)
         return
     seen = set()
     for index, space in enumerate(spaces(settings.placement.device != "cpu").get(clause_id, [])):

@@ -1,6 +1,7 @@
 """The test that `torchcert certify` runs for each clause. `conformance.plugin` supplies its arguments."""
 
 from collections.abc import Callable
+from functools import partial
 
 from conformance.clause import Clause
 from conformance.runner.clause_runner import ClauseRunner
@@ -10,7 +11,8 @@ from properties.generation import generated_cases, isolate_hypothesis
 
 def test_clause(clause: Clause, runner: ClauseRunner, report: Callable[[Outcome], None]) -> None:
     isolate_hypothesis()
-    outcome = runner.run(clause, generated_cases(clause.id, runner.settings))
+    runner.generate = partial(generated_cases, settings=runner.settings)
+    outcome = runner.run(clause)
     report(outcome)
     assert outcome.failure is None, outcome.failure
     assert not outcome.not_run, outcome.not_run

@@ -4,7 +4,7 @@ import atexit
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -55,16 +55,25 @@ def clause_tests(
     known = read_all(listed, torch.__version__) if listed else {}
     identity, clauses = choose(shared_launcher(), settings)
 
-    @cache
+    runners: list[ClauseRunner] = []
+
+    @atexit.register
+    def close() -> None:
+        while runners:
+            runners.pop().worlds.close()
+
     def runner() -> ClauseRunner:
-        worlds = Worlds(shared_launcher(), settings.placement)
-        atexit.register(worlds.close)
-        return ClauseRunner(worlds, settings)
+        """Its workers are kept from test to test, for as long as the environment stays the same."""
+        if not runners or runners[0].worlds.launcher is not shared_launcher():
+            close()
+            worlds = Worlds(shared_launcher(), settings.placement)
+            runners.append(ClauseRunner(worlds, settings, partial(generated_cases, settings=settings)))
+        return runners[0]
 
     @pytest.mark.parametrize("clause", clauses, ids=[clause.id for clause in clauses])
     def test(clause: Clause) -> None:
         with warnings.catch_warnings(action="ignore"):  # under -W error, those of torch and Hypothesis would fail it
-            outcome = runner().run(clause, generated_cases(clause.id, settings))
+            outcome = runner().run(clause)
         try:
             sources.fingerprint(identity["sources"] | outcome.sources)
         except CannotRun as error:

@@ -82,7 +82,7 @@ def test_a_clause_that_compared_nothing_did_not_run(lacking, id, owner):
 def test_steps_alone_say_nothing_about_resuming():
     clause = catalogue.CLAUSES["named.load.precision"]
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        outcome = ClauseRunner(worlds, Settings()).run(clause, [Program(ops=[RESUME])])  # there is no state to save
+        outcome = ClauseRunner(worlds, Settings(), lambda id: [Program(ops=[RESUME])]).run(clause)  # there is no state to save
     assert (outcome.cases, outcome.compared) == (len(clause.pinned) + 1, len(clause.pinned))
 
 

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", help="of torch.distributed (default: the device's usual)")
     add("--world-size", type=_sizes, metavar="N,N", help="caps the run (default: 2,3, and 4 where a case needs it)")
     add("--share-devices", action="store_true", help="let ranks share a card if there are too few")
+    add("--shared-folder", type=Path, metavar="FOLDER", help="for checkpoints, under torchrun: one that all ranks see")
     add("--jobs", type=int, help=f"clauses side by side (default: one a core up to {_USUAL_JOBS}; 1 on a card)")
     add("--known-failures", type=Path, metavar="FILE", help="a TOML file of clause ids, each with a reason")
     add_report_argument(parser)
@@ -72,6 +73,8 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Sett
         known_failures=args.known_failures,
         report=args.report,
         job_size=job_size,
+        machine_ranks=torchrun.machine_ranks() if job_size else None,
+        shared_folder=args.shared_folder and args.shared_folder.absolute(),
     )
 
 

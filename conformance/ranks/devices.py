@@ -2,7 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
+import tempfile
 from collections import Counter
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..errors import CannotRun, UsageError
@@ -49,3 +53,17 @@ def connectable(launcher: Launcher, placement: Placement, ranks: int, may_fall_b
             raise
         return connectable(launcher, dataclasses.replace(placement, backend="gloo"), ranks, may_fall_back=False)
     return placement
+
+
+def require_shared(launcher: Launcher, folder: Path, ranks: int) -> None:
+    """A folder that some rank does not see would make a correct trainer lose its checkpoint."""
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="torchcert-", dir=folder) as token,
+            contextlib.closing(World(launcher)) as world,
+        ):
+            seen = world.run(partial(os.access, token, os.W_OK), ranks)
+    except OSError as error:
+        raise UsageError(f"cannot write to the shared folder {folder}: {error.strerror}") from None
+    if not all(seen):
+        raise UsageError(f"rank {seen.index(False)} cannot write to what rank 0 makes in the shared folder {folder}")

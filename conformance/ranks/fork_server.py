@@ -20,7 +20,8 @@ from . import processes
 # Without these, every rank pays seconds at its first DDP or optimizer.
 PRELOADED = (
     "conformance.ranks.worker",
-    "conformance.catalogue",
+    "conformance.runner.execution",
+    "conformance.checks.training.rank",
     "reference",
     "torch.distributed.tensor.parallel.ddp",
 )

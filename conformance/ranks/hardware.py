@@ -1,5 +1,6 @@
 """A worker's device and process group."""
 
+import gc
 import os
 import socket
 from datetime import timedelta
@@ -15,6 +16,7 @@ from .launcher import Placement, Rendezvous
 
 _device = torch.device("cpu")
 _store: dist.Store | None = None
+_kept = False
 # The supervisor decides what a hang is. A collective that gave up first would turn it into an error.
 _NEVER = timedelta(days=1)
 _NO_BACKENDS = ("undefined", "fake")
@@ -87,12 +89,18 @@ def take_place(placement: Placement, variables: dict[str, str]) -> None:
     torch.backends.cudnn.benchmark = False
 
 
+def keep_group() -> None:
+    """For code that may hold on to the process group, as training libraries do. Its workers are replaced instead."""
+    global _kept
+    _kept = True
+
+
 def can_rejoin() -> bool:
     """Whether the workers can form a new group, after a failure that may have left collectives half done.
 
     DTensor caches meshes for good, and would use the old groups. NCCL may block for ever in leaving one.
     """
-    return _device.type == "cpu" and not (mesh.cache_info().currsize or mesh_of.cache_info().currsize)
+    return _device.type == "cpu" and not _kept and not any(type(one) is DeviceMesh for one in gc.get_objects())
 
 
 def join(placement: Placement, meeting: Rendezvous, rank: int, size: int) -> None:

@@ -41,6 +41,10 @@ def job() -> tuple[int, int] | None:
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
+def machine_ranks() -> int:
+    return int(os.environ["LOCAL_WORLD_SIZE"])
+
+
 def left_over() -> str:
     """How torchrun's variables show that they belong to no running job, if there are any and they do."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:

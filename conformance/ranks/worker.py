@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ..errors import CannotRun, Failure, Inapplicable, Mismatch, UsageError
+from ..errors import CannotRun, Failure, Inapplicable, Mismatch, UsageError, is_settled
 from . import hardware  # noqa: F401  (imported before the fork)
 
 _PULSE_SECONDS = 0.5
@@ -55,10 +55,11 @@ def _perform(task: bytes) -> bytes:
     except (Inapplicable, CannotRun, UsageError) as error:
         reply = ("raised", type(error)(str(error)))
     except Mismatch as error:
-        reply = ("failed", Failure("mismatch", _shortened(str(error)), errors=error.errors, moment=error.moment))
+        found = {"errors": error.errors, "moment": error.moment, "settled": is_settled(error)}
+        reply = ("failed", Failure("mismatch", _shortened(str(error)), **found))  # type: ignore[arg-type]
     except BaseException as error:
         message = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
-        reply = ("failed", Failure("error", _shortened(message), details=_stack_of(error)))
+        reply = ("failed", Failure("error", _shortened(message), details=_stack_of(error), settled=is_settled(error)))
     return pickle.dumps(reply)
 
 

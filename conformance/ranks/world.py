@@ -125,11 +125,11 @@ class World:
         if len(replies) == len(tasks) and all(status == "returned" for status, _ in replies.values()):
             return [replies[rank][1] for rank in tasks]
 
-        if len(self._workers) > 1:  # collectives may be left half done
-            self._joined = False
         silent = [rank for rank in tasks if rank not in replies]
         dead = [rank for rank, (status, _) in sorted(replies.items()) if status == "died"]
         troubled = [(rank, what) for rank, (status, what) in sorted(replies.items()) if status in ("failed", "raised")]
+        if len(self._workers) > 1 and not all(getattr(what, "settled", False) for _, what in troubled):
+            self._joined = False  # collectives may be left half done
         if not dead and not troubled:
             for rank in silent:  # ending one rank wakes its peers, so all stacks are taken first
                 self._workers[rank].record_stack()

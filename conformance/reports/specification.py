@@ -37,6 +37,12 @@ too.""",
 
 Set-up waits until the first forward. The judges are plain DDP on a twin model, and the mean gradient computed in one
 process. Where they disagree, DDP decides. Buffers, sparse gradients and the root's pre-hooks are strict.""",
+    "trainer": """\
+`make_trainer(model, recipe)`, which returns a trainer. [Its page](trainer.md) has the methods and the recipe.
+
+The judge is plain PyTorch in one process, on the whole batch. `NotImplementedError` from `make_trainer` says that a
+feature is not offered, which fails the clause that owns the feature and no other. A checkpoint is refused by any
+exception from `load` on all ranks.""",
 }
 _NOT_REQUIRED = """\
 ## Not required

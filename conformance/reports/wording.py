@@ -6,6 +6,7 @@ from typing import Any
 from ..verdict.certificate import Certificate
 
 STATUSES = ("passed", "failed", "known-failure", "not-run")
+_ONE_MACHINE = "One machine: without --shared-folder, cases with a checkpoint ran on its {} rank(s) alone"
 STALE = "it is listed as a known failure, but passed all of its cases: remove the entry"
 
 
@@ -54,6 +55,7 @@ def caveats(certificate: Certificate) -> list[str]:
             reasons.setdefault(clause["reason"], []).append(clause["id"])
     return [
         *(f"Narrowed: {way}" for way in certificate["narrowed"]),
+        *([_ONE_MACHINE.format(ranks)] if (ranks := certificate.get("checkpoints_on_one_machine")) else []),
         *(f"Not run: {ids[0] if len(ids) == 1 else f'{len(ids)} clauses'}: {why}" for why, ids in reasons.items()),
         *(f"Not applied: {c['id']}: {other_torch(c)}" for c in certificate["clauses"] if other_torch(c)),
         *_thinned(certificate["clauses"]),

@@ -1,6 +1,7 @@
 """What a worker does with a case."""
 
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,16 +24,18 @@ def new_sources(spec: str, folder: str) -> frozenset[Source]:
     return implementation.loaded(spec, folder).news()
 
 
-def check(spec: str, folder: str, clause_id: str, case: Case) -> Evidence:
+def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -> tuple[Evidence, Any]:
+    """`stage` are the fields of `Subject` for a case of several. Also returns what the check did, on rank 0."""
     place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place)
+    subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place, **stage)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
         try:
             case, lacking = feature.narrowed(subject, clause_id, case)
             with tally.counting() as counted:
-                CLAUSES[clause_id].check(subject, case)
+                returned = CLAUSES[clause_id].check(subject, case)
         finally:
             namesakes.require_none_imported()
     left_to = frozenset(filter(None, [counted.left_to]))
-    return Evidence(counted.comparisons > 0, left_to, lacking, new_sources(spec, folder))
+    evidence = Evidence(counted.comparisons > 0, left_to, lacking, new_sources(spec, folder))
+    return evidence, returned if subject.rank == 0 else None

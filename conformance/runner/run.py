@@ -108,6 +108,8 @@ class Run:
         probed = ranks if placement.shared else min(ranks, 2)  # the first two may have a card each
         placement = devices.connectable(self.launcher, placement, probed, not settings.placement.backend)
         self.settings = dataclasses.replace(settings, placement=placement)
+        if self.job_size and settings.shared_folder:
+            devices.require_shared(self.launcher, settings.shared_folder, ranks)
 
     def _examine(self) -> None:
         terminal.print_start(self.settings.impl, len(self.clauses), self.settings.profile, self.settings.seed)
@@ -142,8 +144,15 @@ class Run:
             f"{c.id} ({n})" for c in self.clauses if c.id in self.outcomes and (n := self.outcomes[c.id].left_out)
         ]
         if larger:
-            ways.append(f"cases for more than {settings.most_ranks} ranks were left out of {', '.join(larger)}")
+            fewer = f" ({self._checkpoint_ranks()} with a checkpoint)" if self._checkpoint_ranks() else ""
+            ways.append(f"cases for more than {settings.most_ranks} ranks{fewer} were left out of {', '.join(larger)}")
         return ways
+
+    def _checkpoint_ranks(self) -> int | None:
+        """The ranks of the first machine, if cases with a checkpoint had to keep to it."""
+        used = any(case.uses_folder for clause in self.clauses for case in clause.pinned)
+        most = self.settings.most_ranks_with_folder
+        return most if used and most < self.settings.most_ranks else None
 
     def _certificate(self, trouble: str) -> certificate.Certificate:
         settings, entries = self.settings, [self._entry(clause) for clause in self.clauses]
@@ -162,6 +171,7 @@ class Run:
             "world_sizes": sorted({size for entry in entries for size in entry["world_sizes"]} - {1}),
             "launcher": "torchrun" if self.job_size else "local",
             "hardware": self.hardware,
+            "checkpoints_on_one_machine": self._checkpoint_ranks(),
             "versions": _versions(),
             "started": self.started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self.clock, 1),
@@ -177,5 +187,5 @@ def _terminated(*_: object) -> None:
 
 
 def _versions() -> dict[str, str]:
-    packages = {name: importlib.metadata.version(name) for name in ("hypothesis", "pytest")}
+    packages = {name: importlib.metadata.version(name) for name in ("covertable", "hypothesis", "pytest")}
     return {"torchcert": __version__, "python": platform.python_version(), "torch": str(torch.__version__), **packages}

@@ -33,6 +33,8 @@ class Settings:
     known_failures: Path | None = None
     report: Path = Path("torchcert-report")
     job_size: int | None = None  # of a torchrun job, whose ranks may be on several machines
+    machine_ranks: int | None = None  # of those, how many are on the first machine
+    shared_folder: Path | None = None  # one that all machines see
 
     def __post_init__(self) -> None:
         limits.require_text("impl", self.impl)
@@ -50,15 +52,25 @@ class Settings:
         for size in (*self.world_sizes, self.most_ranks):
             limits.require_count("a world size", size, 2, self.job_size or limits.MOST_RANKS)
         _require_placement(self.placement)
+        if self.shared_folder is not None and not self.shared_folder.is_dir():
+            raise UsageError(f"the shared folder {self.shared_folder} is no folder that exists")
 
     @property
     def sizes_left_out(self) -> list[int]:
         return [size for size in USUAL_WORLD_SIZES if size not in self.world_sizes]
 
+    @property
+    def most_ranks_with_folder(self) -> int:
+        """Without a shared folder, a case that needs one keeps to the first machine."""
+        return (
+            min(self.most_ranks, self.machine_ranks or self.most_ranks) if not self.shared_folder else self.most_ranks
+        )
+
     def sizes_for(self, case: Case) -> list[int]:
-        """The world sizes at which a case for several ranks runs. None, if the cap leaves it out."""
-        chosen = [size for size in self.world_sizes if case.fits(size)]
-        return chosen or [size for size in range(2, self.most_ranks + 1) if case.fits(size)][:1]
+        """The world sizes at which a case for ranks runs. None, if the cap leaves it out."""
+        most = self.most_ranks_with_folder if case.uses_folder else self.most_ranks
+        possible = [size for size in (*range(2, most + 1), 1) if case.fits(size) and max(case.stages(size)) <= most]
+        return [size for size in self.world_sizes if size in possible] or possible[:1]
 
 
 def _require_placement(placement: Placement) -> None:

@@ -15,16 +15,12 @@ def _generated(clause_id):
     return list(generated_cases(clause_id, Settings()))
 
 
-def _lazily(clause_id):
-    yield from _generated(clause_id)
-
-
 def first_failure(impl, clauses, timeout=None, generated=True):
     """The outcome of the first of `clauses` that fails, or None."""
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        runner = ClauseRunner(worlds, Settings(impl, timeout=timeout))
+        runner = ClauseRunner(worlds, Settings(impl, timeout=timeout), _generated if generated else lambda id: ())
         for clause in clauses:
-            outcome = runner.run(clause, _lazily(clause.id) if generated else (), explain=False)
+            outcome = runner.run(clause, explain=False)
             if outcome.failure:
                 return outcome
             if outcome.not_run:

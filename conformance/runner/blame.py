@@ -1,0 +1,88 @@
+"""Decides whether a failure is that of the clause that met it, or of a feature that the case only borrows.
+
+Cases mix features, so a missing or faulty one would otherwise fail every clause. No fault escapes this way: a failure
+is passed on only to a clause that is seen to fail for its own feature.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from .. import ownership
+from ..clause import REGISTERED, Clause
+from ..errors import Failure
+from ..ownership import Owned
+from .outcome import Evidence, Trial
+
+Judge = Callable[[Clause, Trial], Failure | Evidence]
+
+
+class Blame:
+    """`fails(clause, trial)` tries a variant of a failure. `trials(clause)` are those that a run gives a clause."""
+
+    def __init__(self, fails: Callable[[Clause, Trial], bool], trials: Callable[[Clause], Iterable[Trial]]) -> None:
+        self._fails, self._trials = fails, trials
+        self._guilty: dict[str, bool] = {}
+
+    def run(
+        self, judge: Judge, clause: Clause, trial: Trial, excused: list[frozenset[Owned]]
+    ) -> tuple[Trial, Failure | Evidence]:
+        """The trial as it ran in the end, and what came of it.
+
+        `excused` collects the combinations of features that fail other clauses, so that the next case goes without.
+        """
+        lacking: set[str] = set()
+        while True:
+            for culprits in excused:
+                if culprits <= ownership.features(trial.case):
+                    if (plainer := _spared(clause, trial, culprits)) is None:
+                        return trial, Evidence(False, frozenset({max(culprits, key=_strictness).owner}))
+                    lacking.add(plainer[0].owner)
+                    trial = plainer[1]
+            result = judge(clause, trial)
+            if isinstance(result, Evidence):
+                return trial, replace(result, lacking=result.lacking | lacking)
+            if not (culprits := self._others(clause, trial)):
+                return trial, result
+            excused.append(culprits)
+
+    def _others(self, clause: Clause, trial: Trial) -> frozenset[Owned]:
+        """The least features with which the trial fails, if they are of other clauses, of which the last fails."""
+        if not ownership.features(trial.case) or self._needs_own_feature(clause, trial):
+            return frozenset()
+        trial = _without(trial, _own(clause, trial))
+        for feature in sorted(ownership.features(trial.case), key=_strictness, reverse=True):
+            if (plainer := _without(trial, {feature})) != trial and self._fails(clause, plainer):
+                trial = plainer
+        culprits = ownership.features(trial.case)
+        return culprits if culprits and self._is_guilty(max(culprits, key=_strictness).owner) else frozenset()
+
+    def _needs_own_feature(self, clause: Clause, trial: Trial) -> bool:
+        own = _own(clause, trial)
+        return bool(own) and not self._fails(clause, _without(trial, own))
+
+    def _is_guilty(self, id: str) -> bool:
+        if id not in self._guilty:
+            clause = REGISTERED[id]
+            failing = (trial for trial in self._trials(clause) if self._fails(clause, trial))
+            self._guilty[id] = any(self._needs_own_feature(clause, trial) for trial in failing)
+        return self._guilty[id]
+
+
+def _own(clause: Clause, trial: Trial) -> set[Owned]:
+    return {feature for feature in ownership.features(trial.case) if feature.owner == clause.id}
+
+
+def _without(trial: Trial, features: set[Owned]) -> Trial:
+    return replace(trial, case=ownership.without(trial.case, features))
+
+
+def _strictness(feature: Owned) -> tuple[int, str]:
+    return list(REGISTERED).index(feature.owner), feature.name
+
+
+def _spared(clause: Clause, trial: Trial, culprits: frozenset[Owned]) -> tuple[Owned, Trial] | None:
+    """The trial without the strictest of the culprits that the clause's own feature does not depend on."""
+    for feature in sorted(culprits, key=_strictness, reverse=True):
+        if _own(clause, plainer := _without(trial, {feature})):
+            return feature, plainer
+    return None

@@ -1,0 +1,1 @@
+"""The part `trainer`: its cases, its judge and its clauses."""

@@ -1,0 +1,109 @@
+"""A trainer case: a model, a recipe and a list of operations. Any of them combine, and each feature names its owner."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from ..case import Case, Operation, count
+from ..ownership import owned
+
+MODELS = ("mlp", "attention", "tiny", "wide")  # tiny has fewer elements than ranks, and wide more than a bucket
+OPTIMIZERS = ("sgd", "momentum", "adamw", "amsgrad", "adagrad")
+SCHEDULERS = ("warm-up", "halving", "one-cycle")
+GROUPINGS = ("one", "two", "partial")  # partial leaves some parameters out
+FREEZINGS = ("listed", "unlisted", "alone")  # how the groups treat what is frozen
+TIES = ("first-name", "second-name", "module")  # by which name the groups list it; or a module that is used twice
+ITEMS = ("uneven", "empty")  # empty has pieces and whole ranks without an item
+# When a branch of the model is used. The first kind is the same on all ranks, and the second is not.
+BY_STEP = ("never", "early", "late", "zero")
+BY_PIECE = ("first-rank", "last-rank", "in-turn", "first-piece", "last-piece", "empty-pieces")
+MAGNITUDES = ("small-updates", "small-gradients")
+ORDERS = ("swapped", "reversed")  # the first exchanges layers of equal shapes
+DAMAGES = ("missing", "cut", "exchanged", "stale")
+
+
+@dataclass(frozen=True)
+class Steps(Operation):
+    times: int = count(1)
+
+
+@dataclass(frozen=True)
+class Surge(Operation):
+    """A step in float16 whose gradient is finite, but overflows under the loss scale. The judge stops before it."""
+
+    owner = "trainer.mixed"
+
+
+@dataclass(frozen=True)
+class Overflow(Operation):
+    """A step in float16 with `value` in one micro-batch of one rank. Indices wrap around.
+
+    It goes into the loss, or with `element` into that element of one gradient.
+    """
+
+    owner = "trainer.overflow"
+    rank: int = 0
+    piece: int = 0
+    value: str = "inf"
+    element: int | None = None
+
+
+@dataclass(frozen=True)
+class Save(Operation):
+    """The trainer goes on, and the folder holds an earlier save when the next one comes."""
+
+    owner = "trainer.resume"
+
+
+@dataclass(frozen=True)
+class Resume(Operation):
+    """Save, and go on in other processes with a new trainer. Damage is done to each file in turn, and ends the case."""
+
+    owner = "trainer.resume"
+    ranks: int = owned("trainer.reshard", 0)  # 0: as many as before
+    order: str = owned("trainer.reorder", "")
+    damage: str = owned("trainer.damaged", "")
+
+
+Op = Steps | Surge | Overflow | Save | Resume
+
+
+@dataclass(frozen=True)
+class Job(Case):
+    ranks: int = 0  # at the start; 0 leaves that to the run
+    model: str = owned("trainer.step", "mlp", by_value=True)
+    optimizer: str = owned("trainer.step", "sgd", by_value=True)
+    micro_batches: int = owned("trainer.accumulate", 1)
+    clip: bool = owned("trainer.clip", False)
+    groups: str = owned("trainer.groups", "", by_value=True)
+    frozen: str = owned("trainer.groups", "")
+    scheduler: str = owned("trainer.schedule", "")
+    tied: str = owned("trainer.tied", "")
+    identical: bool = owned("trainer.ranks", False)  # the ranks must agree to the bit, and not just with the judge
+    apart: bool = owned("trainer.start", False)
+    branches: tuple[str, ...] = owned("trainer.unused", ())
+    items: str = owned("trainer.uneven", "", by_value=True)
+    precision: str = owned("trainer.mixed", "float32", by_value=True)
+    magnitude: str = owned("trainer.mixed", "")
+    ops: list[Op] = field(default_factory=lambda: [Steps(4)])
+
+    def fits(self, world_size: int) -> bool:
+        return self.ranks in (0, world_size)
+
+    def stages(self, world_size: int) -> list[int]:
+        sizes = [world_size]
+        for op in self.effective().ops:
+            sizes += [op.ranks or sizes[-1]] if isinstance(op, Resume) else []
+        return sizes
+
+    @property
+    def uses_folder(self) -> bool:
+        return any(isinstance(op, Save | Resume) for op in self.ops)
+
+    def effective(self) -> Self:
+        ops: list[Op] = []
+        for op in self.ops:
+            ended = any(isinstance(earlier, Resume) and earlier.damage for earlier in ops)
+            needless = isinstance(op, Surge | Overflow) and self.precision != "float16"
+            ops += [] if needless or (ended and isinstance(op, Save | Resume)) else [op]
+        case = replace(self, ops=ops, magnitude="" if self.precision == "float32" else self.magnitude)
+        return replace(case, frozen="", tied="", branches=()) if self.model == "tiny" else case

@@ -1,0 +1,87 @@
+"""What any data-parallel trainer must do."""
+
+from ...clause import clause
+from ...subject import Subject
+from ..cases import FREEZINGS, MODELS, SCHEDULERS, TIES, Job, Resume, Save, Steps
+from ..program import Progress, play
+
+
+@clause(
+    "trainer.step",
+    "core",
+    Job(),
+    Job(ranks=1, optimizer="adamw"),
+    *(Job(ranks=4, model=model, optimizer="momentum", ops=[Steps(3)]) for model in MODELS[1:3]),
+    Job(ranks=3, model="wide", ops=[Steps(2)]),
+    Job(ranks=2, optimizer="adamw", ops=[Steps(24)]),
+)
+def step(subject: Subject, case: Job) -> Progress | None:
+    """The weights follow the judge's, on 1 to 4 ranks, for sizes that the ranks do not divide, and with fewer elements
+    than ranks."""
+    return play(subject, case)
+
+
+@clause("trainer.accumulate", "core", Job(micro_batches=2), Job(ranks=1, micro_batches=3, optimizer="momentum"))
+def accumulate(subject: Subject, case: Job) -> Progress | None:
+    """Several micro-batches give the update of their union."""
+    return play(subject, case)
+
+
+@clause("trainer.clip", "core", Job(clip=True), Job(ranks=2, clip=True, micro_batches=2, groups="partial"))
+def clip(subject: Subject, case: Job) -> Progress | None:
+    """Clipping uses the norm of the whole mean gradient, whether or not it reaches the limit."""
+    return play(subject, case)
+
+
+@clause(
+    "trainer.groups",
+    "core",
+    Job(groups="two", optimizer="momentum"),
+    *(Job(ranks=2, groups="partial", frozen=frozen, optimizer="adamw") for frozen in FREEZINGS),
+    Job(ranks=2, frozen="listed", optimizer="momentum"),
+)
+def groups(subject: Subject, case: Job) -> Progress | None:
+    """Each group has its own options. What is frozen or in no group does not move."""
+    return play(subject, case)
+
+
+@clause(
+    "trainer.schedule",
+    "core",
+    Job(scheduler="warm-up"),
+    *(Job(ranks=2, scheduler=kind, micro_batches=2, optimizer="momentum", ops=[Steps(6)]) for kind in SCHEDULERS),
+)
+def schedule(subject: Subject, case: Job) -> Progress | None:
+    """The scheduler advances once for each update, whatever the ranks and micro-batches."""
+    return play(subject, case)
+
+
+@clause("trainer.tied", "core", Job(tied="first-name"), *(Job(ranks=2, tied=t, groups="two", clip=True) for t in TIES))
+def tied(subject: Subject, case: Job) -> Progress | None:
+    """A tied weight stays tied, is stepped once, and counts once in the norm."""
+    return play(subject, case)
+
+
+@clause(
+    "trainer.resume",
+    "core",
+    Job(optimizer="adamw", ops=[Steps(2), Resume(), Steps(2)]),
+    Job(ranks=2, optimizer="momentum", ops=[Resume(), Steps(3)]),
+    Job(ranks=2, optimizer="adamw", scheduler="halving", ops=[Steps(1), Save(), Steps(2), Resume(), Steps(3)]),
+    Job(ranks=2, optimizer="amsgrad", scheduler="warm-up", ops=[Steps(1), Resume(), Steps(2), Resume(), Steps(3)]),
+)
+def resume(subject: Subject, case: Job) -> Progress | None:
+    """Saving does not change the run. Other processes that have only the folder go on exactly: before the first step,
+    early, late and twice in a row."""
+    return play(subject, case)
+
+
+@clause(
+    "trainer.ranks",
+    "core",
+    Job(identical=True),
+    Job(ranks=4, identical=True, optimizer="adamw", micro_batches=2, clip=True),
+)
+def ranks(subject: Subject, case: Job) -> Progress | None:
+    """All ranks report the same weights after every step."""
+    return play(subject, case, against_judge=False)

@@ -1,0 +1,120 @@
+"""Takes the implementation's trainer through one stage of a case, and records what it does on all ranks."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import Mismatch, settled
+from ..ranks import hardware
+from ..subject import Subject, trusted
+from ..training.baseline import Course
+from ..training.seeds import seed_everything
+from ..training.trainers import weights_of
+from . import batches, damage, models, recipes
+from .cases import Job, Save
+from .script import Moment
+
+
+@dataclass
+class Record:
+    """`course` and `factors` are rank 0's. `others` has the course of each rank that differs from it in any bit.
+
+    A step's factor is the largest that a backward was started with, and so a multiple of the loss scale.
+    """
+
+    course: Course = field(default_factory=dict)
+    factors: dict[int, float] = field(default_factory=dict)
+    others: dict[int, Course] = field(default_factory=dict)
+
+    def __add__(self, later: "Record") -> "Record":
+        others = {rank: self.others.get(rank, {}) | later.others.get(rank, {}) for rank in self.others | later.others}
+        return Record(self.course | later.course, self.factors | later.factors, others)
+
+
+class Driver:
+    """One trainer. All methods are collective."""
+
+    def __init__(self, subject: Subject, case: Job, life: int = 0, order: str = "") -> None:
+        self.subject, self.case = subject, case
+        hardware.keep_group()
+        with trusted():
+            model = models.build(case, order, life, subject.rank)
+            recipe = recipes.recipe(case, model, subject.device)
+        seed_everything("build", life)
+        try:
+            self.trainer = subject.impl.make_trainer(model, recipe)
+        except NotImplementedError as error:
+            raise settled(error) from None
+
+    @property
+    def folder(self) -> Path:
+        assert self.subject.folder is not None
+        return self.subject.folder / "checkpoint"
+
+    def run(self, events: Iterable[Moment | Save], keeps_copy: bool = False) -> Record:
+        """With `keeps_copy`, a save that is about to be replaced is copied to `earlier`, beside the folder."""
+        record = Record()
+        for event in events:
+            if isinstance(event, Moment):
+                self._step(event, record)
+                continue
+            gathered(None)  # until all ranks have left an earlier save or load
+            if self.subject.rank == 0:
+                with trusted():
+                    self.folder.mkdir(exist_ok=True)
+                    if keeps_copy:
+                        damage.copy(self.folder, self.folder.with_name("earlier"))
+            gathered(None)
+            self.trainer.save(self.folder)
+        digests = gathered(_digest(record.course))
+        if len(set(digests)) > 1:
+            record.others = {
+                rank: one for rank, one in enumerate(gathered(record.course)) if digests[rank] != digests[0]
+            }
+        return record
+
+    def _step(self, moment: Moment, record: Record) -> None:
+        with trusted():
+            pieces = batches.of_rank(self.case, moment, self.subject.rank)
+        seed_everything("step", moment.number)
+        recipes.factors.clear()
+        self.trainer.step(pieces)
+        record.course[moment.number] = weights_of(self.trainer)
+        record.factors |= {moment.number: max(recipes.factors)} if recipes.factors else {}
+
+    def loads(self, may_refuse: bool) -> bool:
+        """False for a refusal, which is an exception on all ranks."""
+        refusal = ""
+        try:
+            self.trainer.load(self.folder)
+        except Exception as error:
+            if not may_refuse:
+                raise
+            refusal = f"{type(error).__name__}: {error}"
+        refusals = gathered(refusal) if may_refuse else [""]
+        if any(refusals) and not all(refusals):
+            rank = next(rank for rank, text in enumerate(refusals) if text)
+            raise Mismatch(f"load raised on rank {rank} ({refusals[rank][:300]}), and not on rank {refusals.index('')}")
+        return not refusal
+
+
+def gathered(value: Any) -> list[Any]:
+    """Over a group of the suite's own, which a stray collective of the trainer's cannot meet."""
+    values = [value] * dist.get_world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=hardware.subgroup(tuple(range(len(values))), "gloo"))
+    return values
+
+
+def _digest(course: Course) -> bytes:
+    digest = hashlib.sha256()
+    for weights in course.values():
+        for name in sorted(weights):
+            digest.update(name.encode(errors="replace"))
+            digest.update(weights[name].contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.digest()

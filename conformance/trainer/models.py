@@ -1,0 +1,115 @@
+"""The models of the part: from token ids to logits, with sizes that no number of ranks divides."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..subject import normal
+from .cases import Job
+
+VOCABULARY, WIDTH, LENGTH = 11, 5, 3
+SKIP, USE, ZERO = range(3)  # what a row does with a branch; ZERO uses it with a gradient of zero
+FROZEN = ("first.weight", "second.bias")
+_WIDE_ROWS = 53_003  # just beyond DDP's first bucket of 1 MiB
+
+
+class _Poison(torch.autograd.Function):
+    """Passes a parameter through, and adds to its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, extra: Tensor) -> Tensor:
+        ctx.extra = extra
+        return parameter.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient + ctx.extra.to(gradient.dtype), None
+
+
+class _Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.attend = nn.LayerNorm(WIDTH), nn.MultiheadAttention(WIDTH, 1, batch_first=True)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        normed = self.norm(hidden)
+        return hidden + self.attend(normed, normed, normed)[0]
+
+
+class _Wide(nn.Module):
+    """Its gradient is not zero at both ends, so that a lost head or tail of a buffer shows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.empty(_WIDE_ROWS, WIDTH))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.table[:: (_WIDE_ROWS - 1) // 2].sum(0)
+
+
+class Network(nn.Module):
+    """Its activations are smooth, so that a rounding cannot flip one. `order` changes how it declares its layers."""
+
+    position: Tensor
+
+    def __init__(self, case: Job, order: str) -> None:
+        super().__init__()
+        self.shift = nn.Parameter(torch.empty(VOCABULARY))
+        self.register_buffer("position", torch.empty(LENGTH, WIDTH))
+        layers: dict[str, Any] = {"embed": nn.Embedding(VOCABULARY, WIDTH), "first": nn.Linear(WIDTH, WIDTH)}
+        layers["body"] = {"attention": _Attention, "wide": _Wide}.get(case.model, nn.Identity)()
+        layers["second"] = nn.Linear(WIDTH, WIDTH)
+        layers["branches"] = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in case.branches)
+        layers["again"] = layers["second"] if case.tied == "module" else nn.Identity()
+        layers["head"] = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        if case.tied and case.tied != "module":
+            layers["head"].weight = layers["embed"].weight
+        swapped = {"first": "second", "second": "first", "embed": "head", "head": "embed"}
+        orders = {
+            "": list(layers),
+            "reversed": list(layers)[::-1],
+            "swapped": [swapped.get(one, one) for one in layers],
+        }
+        for name in orders[order]:
+            self.add_module(name, layers[name])
+        for name in FROZEN if case.frozen else ():
+            self.get_parameter(name).requires_grad_(False)
+
+    def forward(self, ids: Tensor, routes: Tensor, poison: Tensor) -> Tensor:
+        layers: Any = self
+        hidden = layers.body(layers.first(layers.embed(ids) + self.position).tanh())
+        hidden = hidden + layers.again(layers.second(hidden).tanh())
+        for branch, route in zip(layers.branches, routes.unbind(1), strict=True):
+            if route.any():
+                hidden = hidden + branch(hidden).tanh() * (route == USE)[:, None, None]
+        return layers.head(hidden) + _Poison.apply(self.shift, poison.sum(0))
+
+
+class Tiny(nn.Module):
+    """Two parameters of one element each."""
+
+    table: Tensor
+
+    def __init__(self, case: Job, order: str) -> None:
+        super().__init__()
+        self.register_buffer("table", torch.empty(2, VOCABULARY, VOCABULARY))
+        for name in ("gain", "shift")[:: -1 if order else 1]:
+            self.register_parameter(name, nn.Parameter(torch.empty(1)))
+
+    def forward(self, ids: Tensor, routes: Tensor, poison: Tensor) -> Tensor:
+        shift = _Poison.apply(self.get_parameter("shift"), poison.sum())
+        return 4 * (self.table[0, ids] * self.get_parameter("gain") + self.table[1, ids] * shift)
+
+
+def build(case: Job, order: str = "", life: int = 0, rank: int = 0) -> nn.Module:
+    """On the CPU. A trainer of a later `life` gets other weights, and with `apart` so does each rank."""
+    model = (Tiny if case.model == "tiny" else Network)(case, order)
+    named = dict(model.named_parameters(remove_duplicate=False))
+    # By name, so that a tied weight gets the same values in any order.
+    for name, tensor in sorted([*named.items(), *model.named_buffers()], key=lambda pair: pair[0]):
+        shape = tensor.shape if tensor.numel() < 1000 else tensor.shape[1:]  # a large one repeats one row
+        values = normal(shape, torch.float32, case.seed, name, rank * case.apart, life * (name in named)) / 3
+        # What 16 bits can hold, since a trainer may derive its float32 weights from a model that it has cast.
+        tensor.detach().copy_(values if case.precision == "float32" else (values * 64).round() / 64)
+    return model

@@ -1,0 +1,102 @@
+"""The features of the part `trainer`, and the constraints among them."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from conformance.runner.settings import LARGEST_NEEDED, Settings
+from conformance.trainer import cases
+from conformance.trainer.cases import Job, Op, Overflow, Resume, Save, Steps
+
+from .covering import Design, Feature, Row
+
+# `s` is a step, `!` a save and `|` a resume. The last resume is the one that changes something.
+_HISTORIES = {
+    "": "sssss",
+    "at-start": "|ssss",
+    "early": "s|ssss",
+    "over-a-save": "s!ss|sss",
+    "twice": "ss|s|sss",
+}
+# Which steps overflow. Every history has a fourth.
+_OVERFLOWS = {"": (), "first": (1,), "in-a-row": (2, 3), "apart": (1, 3)}
+_OWNERS = {field.name: field.metadata.get("owner") for field in dataclasses.fields(Job)}
+
+
+def design(settings: Settings) -> Design:
+    sizes = sorted({1, *settings.world_sizes, min(LARGEST_NEEDED, settings.most_ranks)})
+    with_folder = [size for size in sizes if size <= settings.most_ranks_with_folder]
+    fields: dict[str, Sequence[Any]] = {
+        "model": cases.MODELS[:3],
+        "optimizer": cases.OPTIMIZERS,
+        "micro_batches": (1, 2, 3),
+        "clip": (False, True),
+        "groups": ("", *cases.GROUPINGS),
+        "frozen": ("", *cases.FREEZINGS),
+        "scheduler": ("", *cases.SCHEDULERS),
+        "tied": ("", *cases.TIES),
+        "identical": (False, True),
+        "apart": (False, True),
+        "branches": ((), cases.BY_STEP, cases.BY_PIECE),
+        "items": ("", *cases.ITEMS),
+        "precision": ("float32", "bfloat16", "float16"),
+        "magnitude": ("", *cases.MAGNITUDES),
+    }
+    features = {name: Feature(str(_OWNERS[name]), values) for name, values in fields.items()} | {
+        "ranks": Feature("trainer.step", sizes),
+        "history": Feature("trainer.resume", list(_HISTORIES)),
+        "overflow": Feature("trainer.overflow", list(_OVERFLOWS)),
+        "resize": Feature("trainer.reshard", ("", "fewer", "more")),
+        "order": Feature("trainer.reorder", ("", *cases.ORDERS)),
+        "damage": Feature("trainer.damaged", ("", *cases.DAMAGES)),
+    }
+    constraints: list[Callable[..., bool]] = [
+        # Two numbers offer nothing to tie, freeze or skip. In 16 bits their gradients, being sums that nearly cancel,
+        # have more round-off than the noise stands for.
+        lambda model, tied: model != "tiny" or not tied,
+        lambda model, frozen: model != "tiny" or not frozen,
+        lambda model, branches: model != "tiny" or not branches,
+        lambda model, precision: model != "tiny" or precision == "float32",
+        lambda groups, frozen: bool(groups) or frozen in ("", "listed"),
+        lambda ranks, identical: ranks > 1 or not identical,
+        lambda ranks, apart: ranks > 1 or not apart,
+        lambda precision, magnitude: precision != "float32" or not magnitude,
+        lambda magnitude, clip: magnitude != "small-gradients" or not clip,  # the norm would be near the 1e-6
+        lambda precision, overflow: precision == "float16" or not overflow,
+        lambda ranks, history: ranks in with_folder or not history,
+        lambda history, resize: bool(history) or not resize,
+        lambda history, order: bool(history) or not order,
+        lambda history, damage: bool(history) or not damage,
+        lambda ranks, resize: not resize or bool(_resized(ranks, resize, with_folder)),
+        lambda history, damage: damage != "stale" or history in ("over-a-save", "twice"),
+        lambda ranks, damage: damage != "exchanged" or ranks > 1,
+    ]
+
+    def build(row: Row, details: random.Random) -> Job:
+        ranks = details.choice(_resized(row["ranks"], row["resize"], with_folder)) if row["resize"] else 0
+        ops = _ops(row, Resume(ranks, row["order"], row["damage"]), details)
+        return Job(details.randrange(100), row["ranks"], ops=ops, **{name: row[name] for name in fields})
+
+    return Design(features, constraints, build)
+
+
+def _resized(ranks: int, resize: str, sizes: Sequence[int]) -> list[int]:
+    return [size for size in sizes if (size < ranks if resize == "fewer" else size > ranks)]
+
+
+def _ops(row: Row, last: Resume, details: random.Random) -> list[Op]:
+    history, step = _HISTORIES[row["history"]], 0
+    ops: list[Op] = []
+    for at, sign in enumerate(history):
+        step += sign == "s"
+        if sign != "s":
+            ops.append(Save() if sign == "!" else last if at == history.rindex("|") else Resume())
+        elif step in _OVERFLOWS[row["overflow"]]:
+            value, element = details.choice(("inf", "-inf", "nan")), details.choice((None, 0, 5, -1))
+            ops.append(Overflow(details.randrange(4), details.randrange(3), value, element))
+        elif ops and isinstance(ops[-1], Steps):
+            ops[-1] = Steps(ops[-1].times + 1)
+        else:
+            ops.append(Steps())
+    return ops
