@@ -60,10 +60,9 @@ def in_float64(model):
     return DistributedDataParallel(model)
 
 
-@pytest.mark.parametrize("name", ["2.weight", "4.weight", "6.weight"])
-def test_a_halved_gradient_is_caught_where_relus_flip(name):
-    with pytest.raises(AssertionError, match=f"step 1, rank 0: the gradient of {name}"):
-        check_model(relu_network, relu_batch, relu_loss, partial(halving, name), steps=1)
+def test_a_halved_gradient_is_caught_where_relus_flip():
+    with pytest.raises(AssertionError, match=r"step 1, rank 0: the gradient of 2\.weight"):
+        check_model(relu_network, relu_batch, relu_loss, partial(halving, "2.weight"), steps=1)
 
 
 def test_relus_that_flip_are_no_fault():

@@ -206,6 +206,7 @@ def test_state_that_the_load_rounds(optimizer, state):
         (Unrepeatable, {}, "two uninterrupted runs disagree"),
         (IdleState, {}, "skips the load has the same weights.*anchor"),
         (Momentum, {"lr": 0.0}, "the weights do not move"),
+        (torch.optim.SparseAdam, {"lr": float("inf")}, "checkpoint: FloatingPointError: the weights overflow"),
         (lambda groups: os._exit(1), {}, "the uninterrupted run broke down"),
     ],
 )

@@ -45,17 +45,18 @@ class OptimizerRuns:
     def rehearse(self, name: str) -> tuple[Concessions, str]:
         """Find a way to drive the optimizer, and put it in words."""
         self._require_optimizer()
-        errors: dict[str, None] = {}
+        errors: dict[str, bool] = {}
         for concessions in concessions_to_try():
             try:
                 course = self._run(self._start(concessions))
             except Exception as error:
-                errors[_explain(error)] = None
+                errors[_explain(error)] = isinstance(error, FloatingPointError)
             else:
                 self.record.write(name, course)
                 self.job = replace(self.job, concessions=concessions)
                 return concessions, concessions.describe(takes_model(self._builder()))
-        raise Mismatch("\n".join(list(errors)[:_MOST_ERRORS]))
+        # An overflow comes first: that attempt got further than those that were refused.
+        raise Mismatch("\n".join(sorted(errors, key=errors.__getitem__, reverse=True)[:_MOST_ERRORS]))
 
     def coupling(self) -> Coupling:
         if (of_model := takes_model(self._builder())) or self.job.concessions.one_group:
