@@ -11,7 +11,7 @@ from conformance.trainer.cases import Job, Op, Overflow, Resume, Save, Steps
 
 from .covering import Design, Feature, Row
 
-# `s` is a step, `!` a save and `|` a resume. The last resume is the one that changes something.
+# `s` is a step, `!` a save and `|` a resume.
 _HISTORIES = {
     "": "sssss",
     "at-start": "|ssss",
@@ -52,11 +52,10 @@ def design(settings: Settings) -> Design:
         "damage": Feature("trainer.damaged", ("", *cases.DAMAGES)),
     }
     constraints: list[Callable[..., bool]] = [
-        # Two numbers offer nothing to tie, freeze or skip. In 16 bits their gradients, being sums that nearly cancel,
+        # Two numbers offer nothing to tie or freeze. In 16 bits their gradients, being sums that nearly cancel,
         # have more round-off than the noise stands for.
         lambda model, tied: model != "tiny" or not tied,
         lambda model, frozen: model != "tiny" or not frozen,
-        lambda model, branches: model != "tiny" or not branches,
         lambda model, precision: model != "tiny" or precision == "float32",
         lambda groups, frozen: bool(groups) or frozen in ("", "listed"),
         lambda ranks, identical: ranks > 1 or not identical,
@@ -85,13 +84,16 @@ def _resized(ranks: int, resize: str, sizes: Sequence[int]) -> list[int]:
     return [size for size in sizes if (size < ranks if resize == "fewer" else size > ranks)]
 
 
-def _ops(row: Row, last: Resume, details: random.Random) -> list[Op]:
+def _ops(row: Row, change: Resume, details: random.Random) -> list[Op]:
     history, step = _HISTORIES[row["history"]], 0
+    # Damage ends a case. Any other change may come at the first resume, so that a plain one follows it.
+    resumes = [at for at, sign in enumerate(history) if sign == "|"]
+    changing = details.choice(resumes[-1:] if change.damage else resumes) if resumes else None
     ops: list[Op] = []
     for at, sign in enumerate(history):
         step += sign == "s"
         if sign != "s":
-            ops.append(Save() if sign == "!" else last if at == history.rindex("|") else Resume())
+            ops.append(Save() if sign == "!" else change if at == changing else Resume())
         elif step in _OVERFLOWS[row["overflow"]]:
             value, element = details.choice(("inf", "-inf", "nan")), details.choice((None, 0, 5, -1))
             ops.append(Overflow(details.randrange(4), details.randrange(3), value, element))

@@ -82,7 +82,7 @@ def test_a_clause_that_compared_nothing_did_not_run(lacking, id, owner):
 def test_steps_alone_say_nothing_about_resuming():
     clause = catalogue.CLAUSES["named.load.precision"]
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        outcome = ClauseRunner(worlds, Settings(), lambda id: [Program(ops=[RESUME])]).run(clause)  # there is no state to save
+        outcome = ClauseRunner(worlds, Settings(), lambda id: [Program(ops=[RESUME])]).run(clause)  # no state to save
     assert (outcome.cases, outcome.compared) == (len(clause.pinned) + 1, len(clause.pinned))
 
 
@@ -118,7 +118,8 @@ def test_only_a_known_failure_excuses_a_clause_that_it_blocks(left_to_it, listed
 
 def test_every_report_shows_the_counts(lacking, capsys, tmp_path):
     generated = [Training(options={"static_graph": True})]
-    rewritten = entry(lacking.run(catalogue.CLAUSES["replicate.inference-first"], generated))
+    runner = ClauseRunner(lacking.worlds, lacking.settings, lambda id: generated)
+    rewritten = entry(runner.run(catalogue.CLAUSES["replicate.inference-first"]))
     assert [rewritten[key] for key in ("status", "cases", "compared", "rewritten")] == ["passed", 2, 2, 1]
     assert rewritten["rewritten_for"] == {"replicate.options": 1}
     result = certified(rewritten, entry(lacking.run(catalogue.CLAUSES[LATE]), [HOOK]))

@@ -7,8 +7,9 @@ from ..case import Case, Operation, count
 from ..ownership import owned
 
 MODELS = ("mlp", "attention", "tiny", "wide")  # tiny has fewer elements than ranks, and wide more than a bucket
+LAYOUTS = ("transposed", "sliced", "scalar")  # of some parameters: not contiguous, parts of one buffer, no dimensions
 OPTIMIZERS = ("sgd", "momentum", "adamw", "amsgrad", "adagrad")
-SCHEDULERS = ("warm-up", "halving", "one-cycle")
+SCHEDULERS = ("warm-up", "halving", "one-cycle", "through-zero")
 GROUPINGS = ("one", "two", "partial")  # partial leaves some parameters out
 FREEZINGS = ("listed", "unlisted", "alone")  # how the groups treat what is frozen
 TIES = ("first-name", "second-name", "module")  # by which name the groups list it; or a module that is used twice
@@ -71,6 +72,7 @@ Op = Steps | Surge | Overflow | Save | Resume
 class Job(Case):
     ranks: int = 0  # at the start; 0 leaves that to the run
     model: str = owned("trainer.step", "mlp", by_value=True)
+    layout: str = owned("trainer.step", "", by_value=True)  # a trainer may raise at these, but not go wrong
     optimizer: str = owned("trainer.step", "sgd", by_value=True)
     micro_batches: int = owned("trainer.accumulate", 1)
     clip: bool = owned("trainer.clip", False)
@@ -106,4 +108,4 @@ class Job(Case):
             needless = isinstance(op, Surge | Overflow) and self.precision != "float16"
             ops += [] if needless or (ended and isinstance(op, Save | Resume)) else [op]
         case = replace(self, ops=ops, magnitude="" if self.precision == "float32" else self.magnitude)
-        return replace(case, frozen="", tied="", branches=()) if self.model == "tiny" else case
+        return replace(case, frozen="", tied="", layout="") if self.model == "tiny" else case

@@ -48,6 +48,12 @@ class _Wide(nn.Module):
         return hidden + self.table[:: (_WIDE_ROWS - 1) // 2].sum(0)
 
 
+def _lay_out(layout: str, *layers: nn.Linear) -> None:
+    for layer, memory in zip(layers, torch.empty(len(layers), WIDTH, WIDTH), strict=True):
+        if layout in ("transposed", "sliced"):
+            layer.weight = nn.Parameter(memory.clone().mT if layout == "transposed" else memory)
+
+
 class Network(nn.Module):
     """Its activations are smooth, so that a rounding cannot flip one. `order` changes how it declares its layers."""
 
@@ -65,6 +71,8 @@ class Network(nn.Module):
         layers["head"] = nn.Linear(WIDTH, VOCABULARY, bias=False)
         if case.tied and case.tied != "module":
             layers["head"].weight = layers["embed"].weight
+        _lay_out(case.layout, layers["first"], layers["second"])
+        self.temperature = nn.Parameter(torch.empty(())) if case.layout == "scalar" else None
         swapped = {"first": "second", "second": "first", "embed": "head", "head": "embed"}
         orders = {
             "": list(layers),
@@ -83,23 +91,29 @@ class Network(nn.Module):
         for branch, route in zip(layers.branches, routes.unbind(1), strict=True):
             if route.any():
                 hidden = hidden + branch(hidden).tanh() * (route == USE)[:, None, None]
+        hidden = hidden if self.temperature is None else hidden * self.temperature.exp()
         return layers.head(hidden) + _Poison.apply(self.shift, poison.sum(0))
 
 
 class Tiny(nn.Module):
-    """Two parameters of one element each."""
+    """Two parameters of one element each, and one for each branch. A rank may so hold none that a step uses."""
 
     table: Tensor
 
     def __init__(self, case: Job, order: str) -> None:
         super().__init__()
         self.register_buffer("table", torch.empty(2, VOCABULARY, VOCABULARY))
-        for name in ("gain", "shift")[:: -1 if order else 1]:
+        for name in ("gain", "shift", *(f"branch{at}" for at in range(len(case.branches))))[:: -1 if order else 1]:
             self.register_parameter(name, nn.Parameter(torch.empty(1)))
 
     def forward(self, ids: Tensor, routes: Tensor, poison: Tensor) -> Tensor:
         shift = _Poison.apply(self.get_parameter("shift"), poison.sum())
-        return 4 * (self.table[0, ids] * self.get_parameter("gain") + self.table[1, ids] * shift)
+        logits = 4 * (self.table[0, ids] * self.get_parameter("gain") + self.table[1, ids] * shift)
+        for at, route in enumerate(routes.unbind(1)):
+            if route.any():
+                branch = self.table[at % 2, ids].roll(at + 1, -1) * self.get_parameter(f"branch{at}")
+                logits = logits + branch * (route == USE)[:, None, None]
+        return logits
 
 
 def build(case: Job, order: str = "", life: int = 0, rank: int = 0) -> nn.Module:

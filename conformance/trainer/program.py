@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ..compare import tally
-from ..errors import Mismatch, settled
+from ..errors import Inapplicable, Mismatch, settled
 from ..subject import Subject, trusted
 from . import damage, script
 from .cases import Job, Save
@@ -26,6 +26,17 @@ class Progress:
 def play(subject: Subject, case: Job, against_judge: bool = True) -> Progress | None:
     """Returns what the next stage needs, or None once the case is over and judged."""
     case = case.effective()
+    try:
+        return _play(subject, case, against_judge)
+    except (Mismatch, Inapplicable):
+        raise
+    except Exception:
+        if not case.layout:
+            raise
+        return None  # the specification names no such parameters, so only silence about them is a fault
+
+
+def _play(subject: Subject, case: Job, against_judge: bool) -> Progress | None:
     progress: Progress = subject.earlier or Progress(script.stages(case, subject.world_size))
     stage, is_last = progress.stages[subject.stage], subject.stage == len(progress.stages) - 1
     keeps_copy = any(one.resume and one.resume.damage == "stale" for one in progress.stages)

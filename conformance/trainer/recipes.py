@@ -51,6 +51,15 @@ def warm_up(optimizer: optim.Optimizer) -> Any:
     return lr_scheduler.LambdaLR(optimizer, _warm_up)
 
 
+def _through_zero(step: int) -> float:
+    return (0.0, 1.0, 0.5)[step % 3]
+
+
+def through_zero(optimizer: optim.Optimizer) -> Any:
+    """At a rate of zero the weights rest, and the optimizer's state goes on."""
+    return lr_scheduler.LambdaLR(optimizer, _through_zero)
+
+
 def halving(optimizer: optim.Optimizer) -> Any:
     """Each rate comes from the last one, and not from the number of the step."""
     return lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
@@ -63,7 +72,7 @@ def one_cycle(optimizer: optim.Optimizer) -> Any:
     return lr_scheduler.OneCycleLR(optimizer, rates, 60, pct_start=0.06, div_factor=4, cycle_momentum=cycles)
 
 
-_SCHEDULERS = {"": None, "warm-up": warm_up, "halving": halving, "one-cycle": one_cycle}
+_SCHEDULERS = {"": None, "warm-up": warm_up, "halving": halving, "one-cycle": one_cycle, "through-zero": through_zero}
 
 
 def recipe(case: Job, model: nn.Module, device: torch.device) -> reference.Recipe:

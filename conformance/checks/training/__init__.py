@@ -49,8 +49,9 @@ def check_training(
         limits.require_choice("a property in only", name, PROPERTIES)
 
     shared_launcher()  # first, so that its servers import torch while this process does
-    from .judging import judge
-    from .runs import Runs
+    with warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations on import
+        from .judging import judge
+        from .runs import Runs
 
     scratch = shared_launcher().folder  # it goes however this process ends
     with tempfile.TemporaryDirectory(dir=scratch) as folder, Runs(build, plain, steps, str(device), timeout) as runs:

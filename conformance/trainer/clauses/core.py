@@ -2,7 +2,7 @@
 
 from ...clause import clause
 from ...subject import Subject
-from ..cases import FREEZINGS, MODELS, SCHEDULERS, TIES, Job, Resume, Save, Steps
+from ..cases import FREEZINGS, LAYOUTS, MODELS, SCHEDULERS, TIES, Job, Resume, Save, Steps
 from ..program import Progress, play
 
 
@@ -14,6 +14,7 @@ from ..program import Progress, play
     *(Job(ranks=4, model=model, optimizer="momentum", ops=[Steps(3)]) for model in MODELS[1:3]),
     Job(ranks=3, model="wide", ops=[Steps(2)]),
     Job(ranks=2, optimizer="adamw", ops=[Steps(24)]),
+    *(Job(ranks=2, layout=layout, optimizer="momentum", ops=[Steps(2)]) for layout in LAYOUTS),
 )
 def step(subject: Subject, case: Job) -> Progress | None:
     """The weights follow the judge's, on 1 to 4 ranks, for sizes that the ranks do not divide, and with fewer elements
@@ -69,6 +70,9 @@ def tied(subject: Subject, case: Job) -> Progress | None:
     Job(ranks=2, optimizer="momentum", ops=[Resume(), Steps(3)]),
     Job(ranks=2, optimizer="adamw", scheduler="halving", ops=[Steps(1), Save(), Steps(2), Resume(), Steps(3)]),
     Job(ranks=2, optimizer="amsgrad", scheduler="warm-up", ops=[Steps(1), Resume(), Steps(2), Resume(), Steps(3)]),
+    Job(ranks=2, optimizer="adamw", scheduler="halving", ops=[Steps(1), Resume(), Resume(), Steps(3)]),
+    Job(ranks=1, optimizer="adamw", ops=[Steps(9), Save(), Steps(1), Resume(), Steps(1)]),  # "10" sorts before "9"
+    Job(ranks=2, optimizer="adamw", layout="transposed", ops=[Steps(1), Resume(), Steps(1)]),
 )
 def resume(subject: Subject, case: Job) -> Progress | None:
     """Saving does not change the run. Other processes that have only the folder go on exactly: before the first step,
@@ -81,6 +85,7 @@ def resume(subject: Subject, case: Job) -> Progress | None:
     "core",
     Job(identical=True),
     Job(ranks=4, identical=True, optimizer="adamw", micro_batches=2, clip=True),
+    Job(ranks=2, identical=True, layout="transposed", ops=[Steps(2)]),
 )
 def ranks(subject: Subject, case: Job) -> Progress | None:
     """All ranks report the same weights after every step."""

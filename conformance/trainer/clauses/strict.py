@@ -30,6 +30,7 @@ def start(subject: Subject, case: Job) -> Progress | None:
     Job(branches=BY_STEP, optimizer="momentum", ops=[Steps(6)]),
     Job(branches=BY_PIECE, optimizer="adamw", micro_batches=2),
     Job(ranks=2, branches=BY_STEP, optimizer="adamw", ops=[Steps(2), Resume(), Steps(4)]),
+    Job(ranks=4, model="tiny", branches=BY_STEP, scheduler="warm-up", ops=[Steps(6)]),
 )
 def unused(subject: Subject, case: Job) -> Progress | None:
     """A parameter that no rank used is skipped, as in `torch.optim`. One that some used gets the mean."""
@@ -89,6 +90,7 @@ def overflow(subject: Subject, case: Job) -> Progress | None:
         for before, after in ((2, 1), (1, 2), (2, 3), (3, 2), (2, 4), (4, 2))
     ),
     Job(ranks=2, **_STATEFUL, ops=[Steps(1), Resume(1), Steps(1), Resume(2), Steps(2)]),
+    Job(ranks=2, **_STATEFUL, ops=[Steps(1), Resume(1), Steps(1), Resume(), Steps(2)]),  # over a larger world's save
 )
 def reshard(subject: Subject, case: Job) -> Progress | None:
     """A checkpoint of another world size goes on as the judge does, or is refused."""
