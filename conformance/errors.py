@@ -34,6 +34,11 @@ class Mismatch(AssertionError):
         self.errors, self.moment = errors or [], moment
 
 
+def is_worded_assert(error: BaseException) -> bool:
+    """An implementation's `assert` with a message, which is a way to refuse. A bare one is an accident."""
+    return isinstance(error, AssertionError) and not isinstance(error, Mismatch) and bool(str(error).strip())
+
+
 @dataclass
 class Failure:
     """What went wrong on one rank, as plain data. `details` is a stack, and the tail of the rank's output."""

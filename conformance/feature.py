@@ -15,7 +15,7 @@ import torch.distributed as dist
 from .case import Case
 from .clause import REGISTERED
 from .compare import tally
-from .errors import Mismatch
+from .errors import Mismatch, is_worded_assert
 from .subject import Subject
 
 REFUSALS = (TypeError, ValueError, NotImplementedError)
@@ -23,7 +23,10 @@ REFUSALS = (TypeError, ValueError, NotImplementedError)
 
 @dataclass(frozen=True, eq=False)
 class Feature:
-    """It is missing if the check of `owner` raises one of `signs` for `probe`. `without` takes it out of a case."""
+    """It is missing if the check of `owner` raises one of `signs` for `probe`, or meets an `assert` with a message.
+
+    `without` takes it out of a case.
+    """
 
     owner: str
     probe: Case
@@ -48,12 +51,16 @@ class Feature:
         owner = REGISTERED[self.owner]
         assert self.probe in owner.pinned, f"{self.owner} must pin the probes of its features"
         try:
-            with tally.counting():  # a probe is no part of the case that asked for it
+            with tally.counting(owner.requirement):  # a probe is no part of the case that asked for it
                 owner.check(subject, self.probe)
         except self.signs:
             return False
         except Mismatch:
             pass  # it is there but faulty, and may show wherever it is used
+        except AssertionError as error:
+            if not is_worded_assert(error):
+                raise
+            return False
         return True
 
 

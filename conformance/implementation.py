@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import re
 import sys
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -77,18 +78,19 @@ def claimed_parts(module: ModuleType) -> list[str]:
 @cache
 def loaded(spec: str, folder: str) -> sources.Loaded:
     """The first call must come before any check, since some register optimizers of their own."""
-    module = load(spec, folder)
+    before, module = list(sys.modules), load(spec, folder)
     public = [getattr(module, name, None) for names in PARTS.values() for name in names]
-    public += getattr(module, "functional_optim_map", {}).values()
-    return sources.Loaded(module, [inspect.getmodule(item) for item in public if item is not None])
+    table = getattr(module, "functional_optim_map", None)
+    public += table.values() if isinstance(table, Mapping) else ()
+    return sources.Loaded(module, [inspect.getmodule(item) for item in public if item is not None], before)
 
 
 def identify(spec: str, folder: str) -> dict[str, Any]:
     """What a certificate records about an implementation, and the `sources` that a run must keep to."""
     if spec == "reference":
         _require_no_rival(folder)
-    module = load(spec, folder)
-    parts, files = claimed_parts(module), loaded(spec, folder).news()
+    traces, module = loaded(spec, folder), load(spec, folder)
+    parts, files = claimed_parts(module), traces.news()
     return {"path": module.__file__, "parts": parts, **sources.fingerprint(files), "sources": files}
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import SourceFileLoader
@@ -22,6 +22,16 @@ class Source:
     digest: str
     hashed: bool
 
+
+@dataclass(frozen=True)
+class Package:
+    """A top-level module that the implementation imported, and the folder that it was found in."""
+
+    name: str
+    home: str
+
+
+Trace = Source | Package
 
 _compiled: set[tuple[Path, str]] = set()
 
@@ -43,14 +53,19 @@ def watch_loading() -> None:
 
 
 class Loaded:
-    """In a worker: the files of one implementation. `definers` are the modules that define its public names."""
+    """In a worker: the files and packages of one implementation.
 
-    def __init__(self, module: ModuleType, definers: Iterable[ModuleType | None]) -> None:
+    `definers` are the modules that define its public names. `before` are those that were there before it was loaded.
+    """
+
+    def __init__(self, module: ModuleType, definers: Iterable[ModuleType | None], before: Iterable[str]) -> None:
         self._module, self._definers = module, [module, *definers]
+        used = [*self._definers, *(value for value in vars(module).values() if type(value) is ModuleType)]
+        self._not_its_own = set(before) - {one.__name__.partition(".")[0] for one in used if one}
         self._reported: set[Source] = set()
         self._seen = (0, 0)
 
-    def news(self) -> frozenset[Source]:
+    def news(self) -> frozenset[Trace]:
         """What was loaded since the last call."""
         if self._seen == (now := (len(sys.modules), len(_compiled))):
             return frozenset()
@@ -60,7 +75,14 @@ class Loaded:
         found |= {Source(path, _digest(path.read_bytes()), True) for path in unread if path.is_file()}
         found -= self._reported
         self._reported |= found
-        return frozenset(found)
+        return frozenset({*found, *self._packages()})
+
+    def _packages(self) -> Iterator[Package]:
+        for name, module in list(sys.modules.items()):
+            if "." not in name and name not in self._not_its_own and name not in sys.stdlib_module_names:
+                file = getattr(module, "__dict__", {}).get("__file__")
+                path = Path(file) if isinstance(file, str) else None  # a namespace package has none
+                yield Package(name, str(path.parents[path.stem == "__init__"]) if path and path.is_absolute() else "")
 
     def _hashed(self) -> set[Path]:
         """The definers, and all that was loaded from beside or beneath the module."""
@@ -86,14 +108,14 @@ def _is_installed(path: Path) -> bool:
     )
 
 
-def fingerprint(sources: Iterable[Source], all_here: bool = True) -> dict[str, str | int]:
+def fingerprint(traces: Iterable[Trace], all_here: bool = True) -> dict[str, str | int]:
     """The certificate's hash. Raises `CannotRun` unless every worker loaded what is on disk now.
 
     Without `all_here`, a file that does not exist may be another machine's.
     """
     digests: dict[Path, str] = {}
     contents: dict[Path, bytes] = {}
-    for source in sorted(sources, key=lambda source: source.path):
+    for source in sorted((trace for trace in traces if isinstance(trace, Source)), key=lambda source: source.path):
         content = source.path.read_bytes() if source.path.is_file() else None
         lost = content is None and source.hashed and all_here
         first = digests.setdefault(source.path, source.digest if content is None else _digest(content))

@@ -112,7 +112,11 @@ def test_an_edit_that_ran_counts_though_it_is_undone(tmp_path, name):
 
 
 def test_a_run_hashes_what_is_imported_late_and_stops_at_an_edit(tmp_path, certify):
-    write(tmp_path / "helper.py", "")
+    write(tmp_path / "helper.py", f"{ON_PATH.replace('mine.py', 'helper.py')}import late")
+    for name in ("late", "unused"):
+        write(tmp_path / "lib" / f"{name}.py", "")
+        write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "METADATA", f"Name: {name}-lib\nVersion: 1.2")
+        write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "top_level.txt", name)
     in_named_step = "'lr' in kwargs and 'eps' not in kwargs"
     editing = f"        if {in_named_step}: open(helper.__file__, 'w').write('edited = True')\n        return"
     write(tmp_path / "mine.py", LAZY.replace("        return", editing))
@@ -121,3 +125,6 @@ def test_a_run_hashes_what_is_imported_late_and_stops_at_an_edit(tmp_path, certi
     assert "helper.py changed during the run" in result.certificate["incomplete"]
     assert [clause["status"] for clause in result.clauses.values()] == ["passed", "not-run"]
     assert result.certificate["implementation"]["source_files"] == 2  # the adapter and its helper
+    assert {name: version for name, version in result.certificate["distributions"].items() if "-lib" in name} == {
+        "late-lib": "1.2"
+    }

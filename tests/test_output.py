@@ -61,14 +61,28 @@ def test_only_what_a_run_wrote_is_removed(tmp_path):
     assert set(contents(tmp_path)) == kept
 
 
-@pytest.mark.parametrize("name", ["junit.xml", "report.html", "certificate.json"])
-def test_a_users_file_is_neither_removed_nor_replaced(tmp_path, capsys, name):
-    write(tmp_path / name, "torchcert")
+def test_a_users_certificate_is_neither_removed_nor_replaced(tmp_path):
+    write(tmp_path / "certificate.json", "torchcert")
     assert bad_usage(tmp_path) == 2
-    with pytest.raises(UsageError, match=f"{name} was not written by torchcert"):
+    with pytest.raises(UsageError, match="json was not written by torchcert"):
         finished(tmp_path, PASSED)._write_unfinished()
     assert finished(tmp_path, PASSED)._report("") == 3  # it appeared during the run
-    assert contents(tmp_path) == {name: b"torchcert"}
+    assert contents(tmp_path) == {"certificate.json": b"torchcert"}
+
+
+@pytest.mark.parametrize(("outcome", "code"), [(PASSED, 0), (FAILED, 1)])
+@pytest.mark.parametrize("name", ["junit.xml", "report.html"])
+def test_a_users_report_stays_and_ours_goes_beside_it(tmp_path, capsys, name, outcome, code):
+    write(tmp_path / name, "torchcert")
+    shutil.copy(OLD / name, tmp_path / name.replace(".", ".2."))  # a copy that the user keeps
+    theirs, ours = contents(tmp_path), name.replace(".", ".3.")
+    finished(tmp_path, outcome)._write_unfinished()
+    assert finished(tmp_path, outcome)._report("") == code
+    assert theirs.items() < contents(tmp_path).items()
+    assert "did not finish" not in (tmp_path / ours).read_text()
+    assert f"{name} is not torchcert's and stays as it is: this run's is {tmp_path / ours}" in capsys.readouterr().out
+    assert bad_usage(tmp_path) == 2
+    assert contents(tmp_path) == theirs
 
 
 @pytest.mark.parametrize(

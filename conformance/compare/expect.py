@@ -1,6 +1,7 @@
 """The assertions of a check. Each failure names what was looked at, what was expected and what was found."""
 
 import copy
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._torch_private import ShardedTensor
-from ..errors import Mismatch
+from ..errors import Mismatch, is_worded_assert
 from . import tally
 
 _brief = reprlib.Repr()
@@ -25,7 +26,10 @@ def that(holds: object, message: str) -> None:
 
 
 def refusal(what: str, call: Callable[[], object], *named: type[Exception]) -> None:
-    """`call` must raise a type that the clause names, or `ValueError` or `TypeError`."""
+    """`call` must raise a type that the clause names, or `ValueError` or `TypeError`.
+
+    Where the clause names none, an `assert` with a message will do too.
+    """
     that(refused(what, call, *named), f"{what} was accepted, and must be refused")
 
 
@@ -35,12 +39,22 @@ def refused(what: str, call: Callable[[], object], *named: type[Exception]) -> b
     allowed: tuple[type[Exception], ...] = tuple(dict.fromkeys((*named, ValueError, TypeError)))
     try:
         call()
+    except Mismatch:
+        raise  # an AssertionError, but the suite's own
     except allowed:
         return True
     except Exception as error:
+        if is_worded_assert(error) and not _type_is_named(named):
+            return True
         types = " or ".join(kind.__name__ for kind in allowed)
         raise Mismatch(f"{what} raised {type(error).__name__} ({error}), and a refusal is a {types}") from error
     return False
+
+
+def _type_is_named(named: tuple[type[Exception], ...]) -> bool:
+    """The requirement decides: checks leave out the types that always count, and add those that PyTorch raises."""
+    requirement = tally.requirement()
+    return bool(re.search(r"`\w+Error`", requirement) if requirement else named)
 
 
 def snapshot(value: Any) -> Any:

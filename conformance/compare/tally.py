@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Tally:
     """If nothing was compared because the implementation breaks another clause, `left_to` is that clause."""
 
+    requirement: str = ""  # of the clause that is being checked
     comparisons: int = 0
     left_to: str = ""
 
@@ -17,13 +18,17 @@ _open = [Tally()]
 
 
 @contextmanager
-def counting() -> Iterator[Tally]:
+def counting(requirement: str = "") -> Iterator[Tally]:
     """What is compared inside counts for this tally, and for no outer one."""
-    _open.append(Tally())
+    _open.append(Tally(requirement))
     try:
         yield _open[-1]
     finally:
         _open.pop()
+
+
+def requirement() -> str:
+    return _open[-1].requirement
 
 
 def compared() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from ..verdict.certificate import Certificate, printable
 
 _FACTS = ("verdict", "level", "profile", "seed", "device", "backend", "world_sizes", "launcher", "parts", "narrowed")
-_NESTED = ("implementation", "versions", "hardware")
+_NESTED = ("implementation", "versions", "distributions", "hardware")
 
 
 def _facts(certificate: Certificate) -> dict[str, Any]:

@@ -17,10 +17,11 @@ from ..verdict import certificate
 from . import html, junit
 
 _PAGE = "report.html"
+_JUNIT = "junit.xml"
 # What every release has written into each file.
 _SIGNS = {
     certificate.FILE: r'\{\s*"format": ?\d+,\s*"verdict":.*"versions": ?\{\s*"torchcert":',
-    "junit.xml": r'<\?xml [^>]*>\n<testsuites>\n  <testsuite name="torchcert [^"]*" tests="\d+" failures="\d+" errors=',
+    _JUNIT: r'<\?xml [^>]*>\n<testsuites>\n  <testsuite name="torchcert [^"]*" tests="\d+" failures="\d+" errors=',
     _PAGE: r"<!doctype html>\n.*<dt>SHA-256</dt>.*<dt>Versions</dt><dd>torchcert ",
 }
 _held: dict[Path, int] = {}
@@ -76,8 +77,9 @@ def unusable(folder: Path, cause: object) -> UsageError:
 def clear(folder: Path) -> None:
     """The page holds the text of each reproducer, so one that a user has edited or copied stays."""
     try:
-        ours = [folder / name for name in _SIGNS if is_ours(folder / name)]
-        page = _text(folder / _PAGE) if folder / _PAGE in ours else ""
+        names = {*_SIGNS, *_written(folder).values()}
+        ours = [folder / name for name in names if is_ours(folder / name)]
+        page = "".join(_text(path) for path in ours if path.suffix == ".html")
         for script in folder.glob("reproducers/*.py"):
             if f"<summary>reproducers/{escape(script.name)}</summary><pre>{escape(_text(script))}</pre>" in page:
                 ours.append(script)
@@ -87,24 +89,48 @@ def clear(folder: Path) -> None:
         raise unusable(folder, error) from None
 
 
-def require_free(folder: Path) -> None:
-    for path in (folder / name for name in _SIGNS):
-        if os.path.lexists(path) and not is_ours(path):
-            raise FileExistsError(f"{path} was not written by torchcert: move it, or pass another --report")
+def _report_names(folder: Path) -> dict[str, str]:
+    """For each usual name, the one to write: beside a user's file, if there is one."""
+    written = _written(folder)
+    return {
+        name: own if is_ours(folder / (own := written.get(name, name))) else _free(folder, name)
+        for name in (_PAGE, _JUNIT)
+    }
 
 
-def reproducer_name(folder: Path, clause_id: str) -> str:
-    """Beside a user's edited one, if there is one."""
-    names = (f"reproducers/{clause_id}{f'.{number}' if number > 1 else ''}.py" for number in count(1))
+def _written(folder: Path) -> dict[str, str]:
+    """The names that the certificate there gives. Any other `report.2.html` is a copy that the user keeps."""
+    try:
+        names = certificate.read(folder)["reports"] if is_ours(folder / certificate.FILE) else {}
+        return {usual: name for usual, name in names.items() if usual in _SIGNS and _usual(name) == usual}
+    except (UsageError, KeyError, AttributeError, TypeError):
+        return {}
+
+
+def _usual(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name, count=1)
+
+
+def _free(folder: Path, name: str) -> str:
+    stem, suffix = os.path.splitext(name)
+    names = (f"{stem}.{number}{suffix}" if number > 1 else name for number in count(1))
     return next(name for name in names if not os.path.lexists(folder / name))
 
 
-def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]) -> None:
-    """All files or, with an `OSError`, none. The certificate comes last, so that all it refers to exists."""
-    files = scripts | {"junit.xml": junit.render(result), _PAGE: html.render(result, scripts)}
-    files[certificate.FILE] = json.dumps(result, indent=1) + "\n"
+def reproducer_name(folder: Path, stem: str) -> str:
+    """Beside a user's edited one, if there is one."""
+    return _free(folder, f"reproducers/{stem}.py")
+
+
+def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]) -> certificate.Certificate:
+    """All files or, with an `OSError`, none. Returns the certificate as written, with the names of its reports."""
+    if os.path.lexists(path := folder / certificate.FILE) and not is_ours(path):
+        raise FileExistsError(f"{path} was not written by torchcert: move it, or pass another --report")
+    names = _report_names(folder)
+    result = result | {"reports": names}
+    files = scripts | {names[_JUNIT]: junit.render(result), names[_PAGE]: html.render(result, scripts)}
+    files[certificate.FILE] = json.dumps(result, indent=1) + "\n"  # last, so that all it refers to exists
     drafts = {name: folder / f"{name}.{uuid.uuid4().hex}.part" for name in files}
-    require_free(folder)
     try:
         for name, draft in drafts.items():
             draft.parent.mkdir(parents=True, exist_ok=True)
@@ -115,10 +141,11 @@ def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+    return result
 
 
 def is_ours(path: Path) -> bool:
-    return bool(re.match(_SIGNS[path.name], _text(path), re.DOTALL))
+    return bool(re.match(_SIGNS[_usual(path.name)], _text(path), re.DOTALL))
 
 
 def _text(path: Path) -> str:

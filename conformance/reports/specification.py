@@ -14,7 +14,8 @@ This page is the output of `torchcert clauses --markdown`. `torchcert clauses ID
 
 - **core** is what a drop-in for PyTorch's own must do. **strict** is what users take for granted beyond that.
 - A clause is about public behaviour. It reads no private attribute and demands no message text.
-- To **refuse** is to raise the type named, or `ValueError` or `TypeError`. Any other exception is an accident.
+- To **refuse** is to raise the type named, or `ValueError` or `TypeError`. Where a clause names no type, an `assert`
+  with a message counts too. Any other exception is an accident.
 """
 _PARTS = {
     "named_optimizer": """\

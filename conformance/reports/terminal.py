@@ -37,8 +37,20 @@ def print_summary(certificate: Certificate, report: Path | None) -> None:
             print(f"\nFAILED {describe(clause)}\n{_field('again', command)}")
         elif clause.get("stale"):
             print(f"\nSTALE {clause['id']}: {wording.STALE}")
-    print("", *wording.caveats(certificate), f"Report: {report / 'report.html' if report else 'none'}", sep="\n")
+    print("", *wording.caveats(certificate), *_places(certificate, report), sep="\n")
     print(wording.verdict_line(certificate), flush=True)
+
+
+def _places(certificate: Certificate, report: Path | None) -> list[str]:
+    if report is None:
+        return ["Report: none"]
+    names = certificate.get("reports", {})
+    moved = [
+        f"{report / usual} is not torchcert's and stays as it is: this run's is {report / name}"
+        for usual, name in names.items()
+        if name != usual
+    ]
+    return [*moved, f"Report: {report / names.get('report.html', 'report.html')}"]
 
 
 def describe(clause: dict[str, Any], whole: bool = False) -> str:

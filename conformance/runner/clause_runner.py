@@ -17,7 +17,7 @@ from ..clause import Clause
 from ..errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
 from ..ownership import Owned
 from ..ranks import Worlds
-from ..sources import Source
+from ..sources import Trace
 from . import execution
 from .blame import Blame
 from .outcome import Evidence, Outcome, Trial
@@ -40,7 +40,7 @@ class ClauseRunner:
             self._fails, lambda clause: (trial for trial, _ in self._trials(clause, Outcome(clause.id)))
         )
         self._timeouts = Timeouts(settings)
-        self._sources: frozenset[Source] = frozenset()
+        self._sources: frozenset[Trace] = frozenset()
 
     def run(self, clause: Clause, explain: bool = True) -> Outcome:
         """The pinned cases, then the generated ones, up to the first failure."""

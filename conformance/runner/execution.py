@@ -11,7 +11,7 @@ from ..case import Case
 from ..catalogue import CLAUSES
 from ..compare import tally
 from ..ranks import hardware
-from ..sources import Source
+from ..sources import Trace
 from ..subject import Subject
 from .outcome import Evidence
 
@@ -20,7 +20,7 @@ def prepare(spec: str, folder: str) -> None:
     implementation.loaded(spec, folder)
 
 
-def new_sources(spec: str, folder: str) -> frozenset[Source]:
+def new_sources(spec: str, folder: str) -> frozenset[Trace]:
     return implementation.loaded(spec, folder).news()
 
 
@@ -32,7 +32,7 @@ def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -
         warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
         try:
             case, lacking = feature.narrowed(subject, clause_id, case)
-            with tally.counting() as counted:
+            with tally.counting(CLAUSES[clause_id].requirement) as counted:
                 returned = CLAUSES[clause_id].check(subject, case)
         finally:
             namesakes.require_none_imported()

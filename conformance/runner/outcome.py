@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..case import Case
 from ..errors import Failure
-from ..sources import Source
+from ..sources import Trace
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Evidence:
     compared: bool
     left_to: frozenset[str] = frozenset()
     lacking: frozenset[str] = frozenset()
-    sources: frozenset[Source] = frozenset()
+    sources: frozenset[Trace] = frozenset()
 
     def __or__(self, other: "Evidence") -> "Evidence":
         """Of two ranks. One that compared is enough, since some clauses concern only the rank that refuses."""
@@ -47,7 +47,7 @@ class Outcome:
     rewritten: int = 0
     rewritten_for: dict[str, int] = field(default_factory=dict)
     rejection: str = ""  # why the last inapplicable case was so
-    sources: frozenset[Source] = frozenset()  # all that the workers of its runner have loaded
+    sources: frozenset[Trace] = frozenset()  # all that the workers of its runner have loaded
     refusal: str = ""  # why the implementation turned out to be unusable
 
     def count(self, evidence: Evidence) -> None:

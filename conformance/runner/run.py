@@ -20,7 +20,7 @@ from ..ranks import World, devices
 from ..ranks.launcher import Launcher
 from ..reports import folder, terminal
 from ..verdict import certificate, known_failures
-from . import jobs
+from . import distributions, jobs
 from .outcome import Outcome
 from .selection import choose
 from .settings import Settings
@@ -35,7 +35,7 @@ class Run:
         self.launcher, self.settings, self.job_size = launcher, settings, job_size
         self.started, self.clock = datetime.now(UTC), time.monotonic()
         self.identity: dict[str, Any] = {}
-        self.sources: frozenset[sources.Source] = frozenset()
+        self.sources: frozenset[sources.Trace] = frozenset()
         self.hardware: dict[str, Any] = {}
         self.clauses: list[Clause] = []
         self.outcomes: dict[str, Outcome] = {}
@@ -79,7 +79,7 @@ class Run:
             name = entry["failure"]["reproducer"] = folder.reproducer_name(report, id)
             scripts[name] = reproducer.script(catalogue.CLAUSES[id], self.outcomes[id], self.settings)
         try:
-            folder.write(report, result, scripts)
+            result = folder.write(report, result, scripts)
         except OSError as error:
             result = self._certificate("; ".join(filter(None, [trouble, f"cannot write to {report}: {error}"])))
             terminal.print_summary(result, None)
@@ -173,6 +173,7 @@ class Run:
             "hardware": self.hardware,
             "checkpoints_on_one_machine": self._checkpoint_ranks(),
             "versions": _versions(),
+            "distributions": distributions.versions(self.sources),
             "started": self.started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self.clock, 1),
             "narrowed": self._narrowed(),

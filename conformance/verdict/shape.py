@@ -11,7 +11,14 @@ _CLAUSE = {
     "known_failure?": str,
     "failure?": {"kind": str, "message": str},
 }
-CERTIFICATE = {"verdict": str, "clauses": [_CLAUSE], "implementation?": {}, "versions?": {}, "hardware?": {}}
+CERTIFICATE = {
+    "verdict": str,
+    "clauses": [_CLAUSE],
+    "implementation?": {},
+    "versions?": {},
+    "distributions?": {},
+    "hardware?": {},
+}
 _WORDS = {dict: "an object", list: "a list", str: "a string", int: "a whole number"}
 
 

@@ -1,0 +1,65 @@
+"""What counts as a refusal. The checks run in this process."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import reference
+from conformance import catalogue, feature
+from conformance.compare import expect, tally
+from conformance.errors import Mismatch
+from conformance.named.features import ADDS_GROUPS
+from conformance.subject import Subject
+
+
+def subject(optimizer):
+    return Subject(SimpleNamespace(NamedOptimizer=optimizer), torch.device("cpu"))
+
+
+def asserting(*message):
+    """The reference, with an `AssertionError` for each warning or refusal of a load."""
+
+    class Asserting(reference.NamedOptimizer):
+        def load_state_dict(self, checkpoint):
+            own = self.state_dict()
+            groups = [[group["params"] for group in one["param_groups"]] for one in (own, checkpoint)]
+            if own["state"].keys() != checkpoint["state"].keys() or groups[0] != groups[1]:
+                raise AssertionError(*message)
+            super().load_state_dict(checkpoint)
+
+    return subject(Asserting)
+
+
+def check(id, subject):
+    clause = catalogue.CLAUSES[id]
+    with tally.counting(clause.requirement) as counted:
+        for case in clause.pinned:
+            clause.check(subject, case)
+    return counted.comparisons
+
+
+@pytest.mark.parametrize("id", ["named.load.unmatched", "named.load.missing-state"])
+def test_an_assert_refuses_only_with_a_message(id):
+    assert check(id, asserting("the names differ"))
+    with pytest.raises(Mismatch, match="raised AssertionError"):
+        check(id, asserting())
+
+
+def test_an_assert_does_not_stand_for_a_type_that_the_clause_names():
+    with pytest.raises(Mismatch, match="raised AssertionError"):
+        check("named.load.uninitialised", asserting("there is no state"))
+
+
+@pytest.mark.parametrize("named", [(), (AssertionError,)])
+def test_the_suites_own_mismatch_is_no_refusal(named):
+    with pytest.raises(Mismatch, match="inner"):
+        expect.refused("it", lambda: expect.that(False, "inner"), *named)
+
+
+def test_an_assert_may_say_that_a_feature_is_missing():
+    class Fixed(reference.NamedOptimizer):
+        def add_param_group(self, group):
+            raise AssertionError("groups are fixed")
+
+    assert feature.narrowed(subject(Fixed), "named.step", ADDS_GROUPS.probe)[1] == {"named.groups.add"}
