@@ -1,7 +1,6 @@
 """Certifies every bundled implementation with its known failures, and writes the matrix in docs/implementations.md.
 
-    pip install '.[torchrec,fairscale]' && pip install --no-deps -r ci/no-deps.txt
-    python -m tests.survey_implementations [--reports FOLDER] [--reuse]
+    tox -e implementations [-- --reports FOLDER --reuse]
 
 Exits with 1, and leaves the page alone, unless every verdict is `certified` or `known-failures`.
 """
@@ -17,7 +16,9 @@ from conformance.verdict import certificate
 
 BEGIN, END = "<!-- matrix -->\n", "<!-- end of matrix -->\n"
 GOOD_VERDICTS = ("certified", "known-failures")
-CELLS = {"passed": "pass", "known-failure": "**fail**"}
+# Under a good verdict, a clause is `not-run` only where a listed failure blocks it.
+CELLS = {"passed": "pass", "known-failure": "**fail**", "not-run": "blocked"}
+GRAVEST_FIRST = ("**silent**", "stops", "not offered")
 
 
 def names():
@@ -51,16 +52,32 @@ def table(header, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
+def cell(clause):
+    """A failure without an error is a wrong number, which is worse than one that stops the run."""
+    if clause["part"] != "trainer" or clause["status"] != "known-failure":
+        return CELLS[clause["status"]]
+    failure = clause["failure"]
+    if failure["message"].startswith("NotImplementedError"):
+        return "not offered"
+    is_silent = failure["kind"] == "mismatch" and not failure["message"].startswith("load raised")
+    return "**silent**" if is_silent else "stops"
+
+
+def gravity(cells):
+    """Sorts the rows with a silent failure first, and then those that stop and those that are not offered."""
+    return min((GRAVEST_FIRST.index(one) for one in cells if one in GRAVEST_FIRST), default=len(GRAVEST_FIRST))
+
+
 def part_table(part, certificates):
     claimants = {name: found for name, found in certificates.items() if part in found["parts"]}
     columns = [{c["id"]: c for c in found["clauses"] if c["part"] == part} for found in claimants.values()]
     levels = {id: clause["level"] for column in columns for id, clause in column.items()}
     rows = [
-        [f"`{id}`", level, *(CELLS[column[id]["status"]] if id in column else "not run" for column in columns)]
+        [f"`{id}`", level, *(cell(column[id]) if id in column else "not run" for column in columns)]
         for id, level in sorted(levels.items(), key=lambda item: (item[1], item[0]))
     ]
     passed = [f"{sum(c['status'] == 'passed' for c in column.values())} of {len(column)}" for column in columns]
-    return table(["clause", "level", *claimants], [*rows, ["passed", "", *passed]])
+    return table(["clause", "level", *claimants], [*sorted(rows, key=gravity), ["passed", "", *passed]])
 
 
 def matrix(certificates):
@@ -68,7 +85,8 @@ def matrix(certificates):
         f"torch {found['versions']['torch']}, {found['device']}, profile `{found['profile']}`"
         for found in certificates.values()
     }
-    sections = [f"### {part}\n\n{part_table(part, certificates)}" for part in PARTS]
+    parts = sorted(PARTS, key=lambda part: part != "trainer")
+    sections = [f"### {part}\n\n{part_table(part, certificates)}" for part in parts]
     return "\n".join([f"From certificates made with {'; '.join(sorted(settings))}.\n", *sections])
 
 
