@@ -1,0 +1,52 @@
+"""The bundled adapters, their survey, and the adapter that the manual shows."""
+
+import pytest
+
+from conformance.implementation import ADAPTERS, bundled
+
+from . import survey_implementations as survey
+from .conftest import ROOT
+
+EXAMPLE = ROOT / "examples" / "my_trainer.py"
+
+
+def test_the_documented_trainer_passes_the_core(certify):
+    result = certify(f"--impl={EXAMPLE}", "--profile=quick", "--level=core")
+    assert result.certificate["parts"] == ["trainer"]
+    assert {clause["status"] for clause in result.clauses.values()} == {"passed"}, result.output
+    assert result.code == 0
+
+
+def test_the_manual_shows_that_trainer():
+    code = EXAMPLE.read_text().partition("\n\n")[2]
+    assert f"```python\n{code}```" in (ROOT / "docs" / "certify-a-trainer.md").read_text()
+
+
+@pytest.mark.parametrize("name", sorted(bundled().keys() - {"reference"}))
+def test_each_adapter_has_its_known_failures_and_its_row(name):
+    assert (ADAPTERS / "known_failures" / f"{name}.toml").exists()
+    assert f"`{name}`" in (ROOT / "docs" / "implementations.md").read_text().partition("\n## ")[0]
+
+
+def test_the_matrix_leads_with_silent_failures_and_shows_blocked_clauses():
+    def clause(name, status, kind="", message=""):
+        failure = {"failure": {"kind": kind, "message": message}} if kind else {}
+        return {"id": name, "part": "trainer", "level": "strict", "status": status, **failure}
+
+    clauses = [
+        clause("a", "passed"),
+        clause("b", "not-run"),
+        clause("c", "known-failure", "error", "NotImplementedError: no float16"),
+        clause("d", "known-failure", "mismatch", "load raised on rank 0 (KeyError: 1), and not on rank 1"),
+        clause("e", "known-failure", "hang", "no answer"),
+        clause("f", "known-failure", "mismatch", "step 1: bias at [0]: expected 1, got 2"),
+    ]
+    assert survey.part_table("trainer", {"mine": {"parts": ["trainer"], "clauses": clauses}}).splitlines()[2:] == [
+        "| `f` | strict | **silent** |",
+        "| `d` | strict | stops |",
+        "| `e` | strict | stops |",
+        "| `c` | strict | not offered |",
+        "| `a` | strict | pass |",
+        "| `b` | strict | blocked |",
+        "| passed |  | 1 of 6 |",
+    ]
