@@ -16,7 +16,7 @@ prefer_own_packages()
 from conformance import cli  # noqa: E402
 from conformance.cli import certify  # noqa: E402
 from conformance.errors import UsageError  # noqa: E402
-from conformance.reports import folder, streams, terminal, wording  # noqa: E402
+from conformance.reports import answers, folder, grouping, streams, terminal, wording  # noqa: E402
 from conformance.verdict import certificate  # noqa: E402
 
 _REFUSED = 3
@@ -42,9 +42,10 @@ def summary(result: certificate.Certificate | None, code: int) -> str:
         return f"{heading}There is no certificate. The log has the cause.\n"
     header, *rows = wording.tally(result)
     table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))
-    failures = [terminal.describe(clause) for clause in result["clauses"] if clause["status"] == "failed"]
+    failures = map(terminal.describe_group, grouping.groups(result, certificate.unexcused))
     stale = [f"{clause['id']}: {wording.STALE}" for clause in result["clauses"] if clause.get("stale")]
-    text = "\n\n".join([wording.verdict_line(result), *wording.caveats(result), *stale, *failures])
+    opening = "\n".join([wording.verdict_line(result), *answers.lines(result)])
+    text = "\n\n".join([opening, *wording.caveats(result), *stale, *failures])
     return f"{heading}{table}\n<pre>{html.escape(text)}</pre>\n"
 
 

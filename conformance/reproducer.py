@@ -16,7 +16,7 @@ from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
 from .reports import streams
 from .runner.clause_runner import ClauseRunner
-from .runner.outcome import Evidence, Outcome, Trial
+from .runner.outcome import Evidence, Finding, Trial
 from .runner.selection import require_device
 from .runner.settings import Settings
 from .verdict.certificate import printable
@@ -24,8 +24,7 @@ from .verdict.certificate import printable
 FORMAT = 1
 
 
-def script(clause: Clause, outcome: Outcome, settings: Settings) -> str:
-    assert outcome.failure is not None
+def script(clause: Clause, finding: Finding, settings: Settings) -> str:
     arguments: dict[str, Any] = {"impl": implementation.absolute(settings.impl)}
     if arguments["impl"] == settings.impl and settings.impl not in implementation.bundled():
         arguments["folder"] = str(Path(settings.folder).resolve())
@@ -33,9 +32,9 @@ def script(clause: Clause, outcome: Outcome, settings: Settings) -> str:
         arguments |= vars(settings.placement)
     if settings.timeout:
         arguments["timeout"] = settings.timeout
-    trials = [{"world_size": trial.world_size, "case": to_data(trial.case)} for trial in outcome.witness]
+    trials = [{"world_size": trial.world_size, "case": to_data(trial.case)} for trial in finding.witness]
     cases = pprint.pformat(trials, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("CASES = "))
-    notes = [f"{clause.id}: {clause.requirement}", f"Seen: {printable(outcome.failure.message)[:400]}"]
+    notes = [f"{clause.id}: {clause.requirement}", f"Seen: {printable(finding.failure.message)[:400]}"]
     comments = "\n#\n".join(textwrap.fill(note, 110, initial_indent="# ", subsequent_indent="# ") for note in notes)
     passed = "".join(f", {name}={value!r}" for name, value in arguments.items())
     return f'''\
@@ -47,7 +46,7 @@ from math import inf, nan  # noqa: F401
 
 from conformance.reproducer import replay
 
-# What the fields mean, and their defaults: {type(outcome.witness[-1].case).__module__}
+# What the fields mean, and their defaults: {type(finding.witness[-1].case).__module__}
 CASES = {cases}
 
 if __name__ == "__main__":

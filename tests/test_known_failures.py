@@ -116,7 +116,7 @@ def test_the_first_verdict_that_applies_wins(outcomes, narrowed, verdict):
 def test_a_starting_file_excuses_what_failed(tmp_path):
     entry = certificate.clause_entry(TIED, failed("hang", 'a "quote" \\ 😀\nmore'), None, True)
     assert read(tmp_path, known_failures.starting_file({"clauses": [entry]})) == {
-        TIED.id: Entry('a "quote" \\ 😀', ("hang",))
+        TIED.id: Entry('a "quote" \\ 😀', ("hang",), causes=("hang",))
     }
 
 

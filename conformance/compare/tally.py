@@ -12,6 +12,7 @@ class Tally:
     requirement: str = ""  # of the clause that is being checked
     comparisons: int = 0
     left_to: str = ""
+    lacking: frozenset[str] = frozenset()  # the clauses whose features the check did without
 
 
 _open = [Tally()]
@@ -33,6 +34,10 @@ def requirement() -> str:
 
 def compared() -> None:
     _open[-1].comparisons += 1
+
+
+def went_without(owner: str) -> None:
+    _open[-1].lacking |= {owner}
 
 
 def nothing_compared(left_to: str = "") -> None:

@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
-import random
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
+
+import torch
 
 from ..compare import expect, tally
 from ..errors import Inapplicable, Mismatch
 from ..subject import Subject, trusted
-from .cases import Op, Program
+from .cases import RESUME, STEP, Op, Program
+from .layout import goes_unread, require_usual
 from .side import Checkpoint, Side, Spread, through_a_file
+from .variations import decoyed, reshaped, reversed_but_for_the_empty, shuffled
 
 Layout = list[tuple[list[str], dict[str, Any]]]
 
@@ -139,7 +143,7 @@ class Twins:
             self.rebuild(reorder="reorder" in op.how and not self.scheduled, defaults="defaults" in op.how)
             if self.scheduled:
                 self.theirs.schedule(self.scheduled)
-        if "shuffle" in op.how:
+        if "shuffle" in op.how and not goes_unread(self.subject, checkpoint):
             checkpoint = shuffled(checkpoint)
         for _ in range(2 if "twice" in op.how else 1):
             self.stray()
@@ -160,17 +164,30 @@ class Twins:
     def save(self, map_location: str | None = None) -> Checkpoint:
         return through_a_file(self.theirs.optimizer.state_dict(), map_location)
 
+    def save_to_edit(self) -> Checkpoint:
+        """For a check that reads or edits it, and so needs the usual layout."""
+        require_usual(self.subject, checkpoint := self.save())
+        return checkpoint
+
+    def saved_state(self) -> dict[str, Any]:
+        """By name. For another layout it is the live state, if that can stand for it."""
+        checkpoint = self.theirs.optimizer.state_dict()
+        if goes_unread(self.subject, checkpoint) and "state" in _live_views(self.subject):
+            return self.theirs.state()
+        require_usual(self.subject, checkpoint)
+        return checkpoint["state"]
+
     def rebuild(self, reorder: bool = False, defaults: bool = False) -> None:
         """Replace `theirs` by a new optimizer with other options and no state, as a restarted job would build it."""
         case, others, self.rebuilt = self.case, {"lr": 0.77, **self.plain.wrapped.decoys}, True
-        options = {**_decoyed(self.options, others), **others}
+        options = {**decoyed(self.options, others), **others}
         if defaults:
             options = {key: value for key, value in options.items() if key not in (*others, "tensor_lr")}
             options |= self.plain.wrapped.base
-        layout = [(names, _decoyed(own, others)) for names, own in self.layout]
+        layout = [(names, decoyed(own, others)) for names, own in self.layout]
         if reorder:
             case = dataclasses.replace(case, params=case.params[::-1])
-            layout = _reversed_but_for_the_empty(layout, lambda group: group[0])
+            layout = reversed_but_for_the_empty(layout, lambda group: group[0])
             layout = [(names[::-1], own) for names, own in layout]
         self.theirs = self._construct(case, layout if self.case.groups or len(layout) > 1 else [], options)
         for name, param in self.theirs.params.items():
@@ -214,16 +231,24 @@ class Twins:
         try:
             self._compare()
         except Mismatch as mismatch:
-            raise Mismatch(f"step {self.steps}, {when}: {mismatch}") from None
+            since = " of a resumed run" * (self.resumed or self.rebuilt)
+            raise Mismatch(f"step {self.steps}{since}, {when}: {mismatch}") from None
 
     def _compare(self) -> None:
-        if "param_groups" in self.watch:
-            self._same_groups("param_groups", self.theirs.groups())
-        if "state" in self.watch:
-            expect.same("state", self.theirs.state(), self.plain.state())
-        if "state_dict" in self.watch and (self.plain.state() or self.loads_stateless):
-            self.same_checkpoint(self.theirs.optimizer.state_dict())
+        """The weights come first: a checkpoint that differs beside right weights is a fault of saving."""
         expect.same("weights", self.theirs.params, self.plain.params)
+        self._same_live(self.watch)
+        if "state_dict" in self.watch and (self.plain.state() or self.loads_stateless):
+            if goes_unread(self.subject, checkpoint := self.theirs.optimizer.state_dict()):
+                self._same_live(_live_views(self.subject))
+            else:
+                self.same_checkpoint(checkpoint)
+
+    def _same_live(self, views: Iterable[str]) -> None:
+        if "param_groups" in views:
+            self._same_groups("param_groups", self.theirs.groups())
+        if "state" in views:
+            expect.same("state", self.theirs.state(), self.plain.state())
 
     def same_checkpoint(self, checkpoint: Checkpoint) -> None:
         """A tied parameter may appear under either of its names, or both."""
@@ -250,6 +275,21 @@ class Twins:
             expect.same(f"{what}[{index}]", shown, wanted)
 
 
+def _live_views(subject: Subject) -> tuple[str, ...]:
+    """Those of `state` and `param_groups` that are right after the plainest resume. Other clauses demand that."""
+    return _views_of(subject.impl.NamedOptimizer, subject.device)
+
+
+@cache
+def _views_of(build: Any, device: torch.device) -> tuple[str, ...]:
+    views = []
+    for view in ("state", "param_groups"):
+        with tally.counting(), contextlib.suppress(Exception):
+            Twins(Subject(None, device), Program(ops=[STEP, RESUME]), [view], build).play()
+            views.append(view)
+    return tuple(views)
+
+
 def _match(groups: list[dict[str, Any]], among: list[dict[str, Any]]) -> list[int]:
     """For each group, the index of the one with the same names. Empty groups match in order."""
     free = {index: group["params"] for index, group in enumerate(among)}
@@ -259,41 +299,3 @@ def _match(groups: list[dict[str, Any]], among: list[dict[str, Any]]) -> list[in
         found.append(next(index for index, names in free.items() if names == group["params"]))
         del free[found[-1]]
     return found
-
-
-def _decoyed(options: dict[str, Any], decoys: dict[str, Any]) -> dict[str, Any]:
-    """The same keys with other values. The keys that start with `note` are the user's own, which no step reads."""
-    notes = {key: "decoy" for key in options if key.startswith("note")}
-    return {
-        key: ({"tensor_lr": 0.77, "foreach": False} | decoys | notes).get(key, value) for key, value in options.items()
-    }
-
-
-def _reversed_but_for_the_empty(groups: list[Any], members: Callable[[Any], Any]) -> list[Any]:
-    empty = iter([group for group in groups if not members(group)])
-    return [group if members(group) else next(empty) for group in reversed(groups)]
-
-
-def shuffled(checkpoint: Checkpoint) -> Checkpoint:
-    """The same content with every order changed that carries no meaning."""
-    groups = _reversed_but_for_the_empty(checkpoint["param_groups"], lambda group: group["params"])
-    states = list(checkpoint["state"].items())
-    random.Random(len(states)).shuffle(states)
-    return {
-        **checkpoint,
-        "state": {name: dict(reversed(state.items())) for name, state in reversed(states)},
-        "param_groups": [dict(reversed(group.items())) for group in groups],
-    }
-
-
-def reshaped(group: dict[str, Any], form: str = "list") -> dict[str, Any]:
-    """The group with its `params` in another of the forms that are allowed."""
-    members = group["params"]
-    forms = {
-        "list": members,
-        "tuple": tuple(members),
-        "generator": (member for member in members),
-        "view": dict(enumerate(members)).values(),
-        "tensor": members[0] if len(members) == 1 else members,
-    }
-    return {**group, "params": forms[form]}

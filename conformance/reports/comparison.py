@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..verdict.certificate import Certificate, printable
+from ..verdict.certificate import Certificate, failures, printable
 
 _FACTS = ("verdict", "level", "profile", "seed", "device", "backend", "world_sizes", "launcher", "parts", "narrowed")
 _NESTED = ("implementation", "versions", "distributions", "hardware")
@@ -20,6 +20,10 @@ def _state(clause: dict[str, Any] | None) -> str:
     return f"{clause['status']} ({remark})" if remark else str(clause["status"])
 
 
+def _causes(clause: dict[str, Any]) -> list[str]:
+    return sorted(failure["cause"] for failure in failures(clause) if "cause" in failure)
+
+
 def changes(before: Certificate, after: Certificate) -> list[str]:
     """One line for each difference. Times are none."""
     old, new = _facts(before), _facts(after)
@@ -30,6 +34,8 @@ def changes(before: Certificate, after: Certificate) -> list[str]:
         message = now["failure"]["message"].partition("\n")[0] if now and "failure" in now else ""
         if was is None or now is None or _state(was) != _state(now):
             lines.append(f"{id}: {_state(was)} -> {_state(now)}{message and ': '}{message}")
+        elif _causes(was) and _causes(now) and _causes(was) != _causes(now):
+            lines.append(f"{id}: causes {_causes(was)} -> {_causes(now)}")
         elif message and was["failure"]["message"] != now["failure"]["message"]:
             lines.append(f"{id}: fails differently: {message}")
         elif was["cases"] != now["cases"]:

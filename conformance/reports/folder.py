@@ -93,7 +93,7 @@ def _report_names(folder: Path) -> dict[str, str]:
     """For each usual name, the one to write: beside a user's file, if there is one."""
     written = _written(folder)
     return {
-        name: own if is_ours(folder / (own := written.get(name, name))) else _free(folder, name)
+        name: own if is_ours(folder / (own := written.get(name, name))) else free_name(folder, name)
         for name in (_PAGE, _JUNIT)
     }
 
@@ -111,15 +111,11 @@ def _usual(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name, count=1)
 
 
-def _free(folder: Path, name: str) -> str:
+def free_name(folder: Path, name: str) -> str:
+    """Beside a file of the user's, such as an edited reproducer, if there is one."""
     stem, suffix = os.path.splitext(name)
     names = (f"{stem}.{number}{suffix}" if number > 1 else name for number in count(1))
     return next(name for name in names if not os.path.lexists(folder / name))
-
-
-def reproducer_name(folder: Path, stem: str) -> str:
-    """Beside a user's edited one, if there is one."""
-    return _free(folder, f"reproducers/{stem}.py")
 
 
 def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]) -> certificate.Certificate:

@@ -1,13 +1,16 @@
 """`report.html`: one file that needs no network and no script."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from ..verdict.certificate import Certificate
 from . import wording
+from .answers import answers
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 620, 14, 180
 
@@ -16,8 +19,15 @@ def render(certificate: Certificate, scripts: dict[str, str]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    environment.filters["code"] = _with_code
     template = environment.get_template("report.html.jinja")
-    return template.render(certificate=certificate, scripts=scripts, wording=wording, plot=plot)
+    return template.render(
+        certificate=certificate, answers=answers(certificate), scripts=scripts, wording=wording, plot=plot
+    )
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def plot(errors: list[list[float | None]]) -> dict[str, Any]:

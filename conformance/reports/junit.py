@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ..verdict.certificate import Certificate, excused
+from ..verdict.certificate import Certificate, excused, unexcused
 from . import terminal, wording
 
 _COUNTS = ("cases", "inapplicable", "compared", "rewritten")
@@ -17,7 +17,8 @@ def render(certificate: Certificate) -> str:
         for name in (name for name in _COUNTS if name in clause):
             SubElement(properties, "property", name=name, value=str(clause[name]))
         if clause["status"] == "failed":
-            failure = SubElement(case, "failure", type=clause["failure"]["kind"], message=clause["failure"]["message"])
+            gravest = unexcused(clause)[0]
+            failure = SubElement(case, "failure", type=gravest["kind"], message=gravest["message"])
             failure.text = terminal.describe(clause)
         elif clause.get("stale"):
             SubElement(case, "failure", type="stale", message=wording.STALE)

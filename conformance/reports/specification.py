@@ -24,7 +24,12 @@ _PARTS = {
 The judge is the wrapped optimizer alone, never interrupted. After a load, core checks read options through
 `state_dict()` and do not change them. They use at most one empty group, and no state of another dtype than its
 parameter. A scheduler's own options are `initial_lr`, `max_lr`, `min_lr`, `base_momentum`, `max_momentum` and `swa_lr`.
-A warning may come through `warnings` or `logging`.""",
+A warning may come through `warnings` or `logging`.
+
+An optimizer whose checkpoints have another layout fails the clauses that read or edit one: `named.save.format`,
+`named.tied`, `named.fsdp.resume`, `named.shards.*`, and of `named.load.*` `partial`, `mismatch`, `shape`, `atomic`,
+`unmatched` and `group-identity`. The others hand its checkpoint back as it is, and compare the weights. They also
+compare the live `state` and `param_groups`, if those are right after the plainest resume.""",
     "functional": """\
 `functional_optim_map`, `register_functional_optim(key, optim)`, `as_functional_optim(optim_cls, *args, **kwargs)`
 

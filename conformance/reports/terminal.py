@@ -1,4 +1,4 @@
-"""Progress, then a summary by part and level, then each failure, then the verdict."""
+"""Progress, then a summary by part and level, then each cause of failure, then the verdict."""
 
 import shlex
 import sys
@@ -6,8 +6,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ..verdict.certificate import Certificate, printable
-from . import wording
+from ..verdict.certificate import Certificate, printable, unexcused
+from . import answers, wording
+from .grouping import Group, groups
 
 _MOST_LINES = 14
 
@@ -29,14 +30,18 @@ def print_summary(certificate: Certificate, report: Path | None) -> None:
     print()
     for part, level, *counts in wording.tally(certificate):
         print(f"{part:<16} {level:<6}", *(f"{count:>13}" for count in counts))
-    for clause in certificate["clauses"]:
-        if clause["status"] == "failed" and report is None:
+    if report is None:
+        for clause in filter(unexcused, certificate["clauses"]):
             print(f"\nFAILED {describe(clause, whole=True)}")
-        elif clause["status"] == "failed" and report is not None:
-            command = shlex.join([sys.executable, str(report / clause["failure"]["reproducer"])])
-            print(f"\nFAILED {describe(clause)}\n{_field('again', command)}")
-        elif clause.get("stale"):
+    else:
+        for group in groups(certificate, unexcused):
+            command = shlex.join([sys.executable, str(report / group.failure["reproducer"])])
+            print(f"\nFAILED {describe_group(group)}\n{_field('again', command)}")
+    for clause in certificate["clauses"]:
+        if clause.get("stale"):
             print(f"\nSTALE {clause['id']}: {wording.STALE}")
+    if found := answers.lines(certificate):
+        print("", *found, sep="\n")
     print("", *wording.caveats(certificate), *_places(certificate, report), sep="\n")
     print(wording.verdict_line(certificate), flush=True)
 
@@ -54,16 +59,27 @@ def _places(certificate: Certificate, report: Path | None) -> list[str]:
 
 
 def describe(clause: dict[str, Any], whole: bool = False) -> str:
-    failure = clause["failure"]
-    excuse = (
-        f"the entry does not allow a {failure['kind']}" if "known_failure" in clause else wording.other_torch(clause)
-    )
+    """Each of its causes that no entry excuses."""
+    return "\n\n".join(_describe(clause, failure, whole) for failure in unexcused(clause))
+
+
+def describe_group(group: Group) -> str:
+    first = _describe(group.clause, group.failure)
+    if len(group.ids) == 1:
+        return first
+    ids = textwrap.fill(", ".join(group.ids), 108, break_on_hyphens=False)
+    return f"{len(group.ids)} clauses for one cause, as in {first}\n{_field('clauses', ids)}"
+
+
+def _describe(clause: dict[str, Any], failure: dict[str, Any], whole: bool = False) -> str:
+    excuse = f"allow a {failure['kind']}" if failure["kind"] in ("hang", "crash") else "name this cause"
     fields = {
         "requires": textwrap.fill(clause["requirement"], 108),
         "found": wording.headline(failure),
+        "cause": failure.get("cause", ""),
         "where": failure["details"],
         "case": failure["case"],
-        "known": excuse if clause["status"] == "failed" else "",
+        "known": f"the entry does not {excuse}" if "known_failure" in clause else wording.other_torch(clause),
     }
     shown = (_field(label, text, whole) for label, text in fields.items() if text)
     return "\n".join([f"{clause['id']} ({clause['level']})", *shown])

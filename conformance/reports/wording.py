@@ -37,6 +37,10 @@ def tally(certificate: Certificate) -> list[list[Any]]:
     return [["part", "level", *columns], *([*key, *(row[name] for name in columns)] for key, row in rows.items())]
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def other_torch(clause: dict[str, Any]) -> str:
     versions = clause.get("known_failure_for_torch")
     return f"its known-failure entry is only for torch {versions}" if versions else ""
@@ -65,17 +69,22 @@ def caveats(certificate: Certificate) -> list[str]:
 
 def _thinned(clauses: list[dict[str, Any]]) -> list[str]:
     """The cases that said less than they were written to. An older certificate has no such counts."""
-    counted = [clause for clause in clauses if "compared" in clause]
-    total = sum(clause["cases"] + clause["inapplicable"] for clause in counted)
+    recent = [clause for clause in clauses if "compared" in clause]
+    total = sum(clause["cases"] + clause["inapplicable"] for clause in recent)
     lines = []
-    if uncompared := total - sum(clause["compared"] for clause in counted):
-        rejected = sum(clause["inapplicable"] for clause in counted)
+    if uncompared := total - sum(clause["compared"] for clause in recent):
+        rejected = sum(clause["inapplicable"] for clause in recent)
         lines.append(
             f"Not compared: {uncompared} of {total} cases "
             f"({rejected} inapplicable, {uncompared - rejected} that did not reach their clause's point)"
         )
-    if rewritten := sum(clause["rewritten"] for clause in counted):
-        owners = sum((Counter(clause["rewritten_for"]) for clause in counted), Counter[str]())
+    if untried := [clause["not_tried"] for clause in clauses if clause.get("not_tried")]:
+        lines.append(
+            f"Not tried: {counted(sum(untried), 'further case')} of {counted(len(untried), 'clause')} "
+            "that had hung, or whose failures took too many new processes"
+        )
+    if rewritten := sum(clause["rewritten"] for clause in recent):
+        owners = sum((Counter(clause["rewritten_for"]) for clause in recent), Counter[str]())
         lines.append(
             f"Rewritten: {rewritten} of {total} cases ran without a feature that the implementation lacks: "
             + ", ".join(f"{id} ({count})" for id, count in owners.most_common())
@@ -89,5 +98,6 @@ def shares(clause: dict[str, Any]) -> str:
         "not compared": clause["cases"] - clause.get("compared", clause["cases"]),
         "inapplicable": clause["inapplicable"],
         "rewritten": clause.get("rewritten", 0),
+        "not tried": clause.get("not_tried", 0),
     }
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

@@ -20,7 +20,8 @@ class Blame:
     """`fails(clause, trial)` tries a variant of a failure. `trials(clause)` are those that a run gives a clause."""
 
     def __init__(self, fails: Callable[[Clause, Trial], bool], trials: Callable[[Clause], Iterable[Trial]]) -> None:
-        self._fails, self._trials = fails, trials
+        self._try, self._trials = fails, trials
+        self.failed_variants = 0  # without those that decide another clause's guilt, which a runner tries only once
         self._guilty: dict[str, bool] = {}
 
     def run(
@@ -45,6 +46,10 @@ class Blame:
                 return trial, result
             excused.append(culprits)
 
+    def _fails(self, clause: Clause, trial: Trial) -> bool:
+        self.failed_variants += (failed := self._try(clause, trial))
+        return failed
+
     def _others(self, clause: Clause, trial: Trial) -> frozenset[Owned]:
         """The least features with which the trial fails, if they are of other clauses, of which the last fails."""
         if not ownership.features(trial.case) or self._needs_own_feature(clause, trial):
@@ -62,9 +67,10 @@ class Blame:
 
     def _is_guilty(self, id: str) -> bool:
         if id not in self._guilty:
-            clause = REGISTERED[id]
+            clause, before = REGISTERED[id], self.failed_variants
             failing = (trial for trial in self._trials(clause) if self._fails(clause, trial))
             self._guilty[id] = any(self._needs_own_feature(clause, trial) for trial in failing)
+            self.failed_variants = before
         return self._guilty[id]
 
 

@@ -1,8 +1,7 @@
-"""Runs one clause's cases on an implementation, and makes a failure as small as time allows."""
+"""Runs one clause's cases on an implementation, and makes each failure as small as time allows."""
 
 import contextlib
 import hashlib
-import itertools
 import operator
 import tempfile
 import time
@@ -18,14 +17,16 @@ from ..errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
 from ..ownership import Owned
 from ..ranks import Worlds
 from ..sources import Trace
+from ..verdict import causes
 from . import execution
+from .allowance import Allowance
 from .blame import Blame
-from .outcome import Evidence, Outcome, Trial
+from .outcome import Evidence, Finding, Outcome, Trial
 from .settings import USUAL_TIMEOUT, Settings
 from .shrinking import shrink
 from .timeouts import IDLE_SECONDS, Timeouts
+from .trials import trials
 
-_BATCH = 256  # generated cases are sorted by world size in batches, since a new process group takes time
 _SHRINK_SECONDS = {"quick": 1.0, "certify": 3.0, "deep": 30.0}
 
 
@@ -37,24 +38,28 @@ class ClauseRunner:
     ) -> None:
         self.worlds, self.settings, self.generate = worlds, settings, generate
         self._blame = Blame(
-            self._fails, lambda clause: (trial for trial, _ in self._trials(clause, Outcome(clause.id)))
+            self._fails,
+            lambda clause: (trial for trial, _ in trials(clause, self.generate, settings, Outcome(clause.id))),
         )
         self._timeouts = Timeouts(settings)
         self._sources: frozenset[Trace] = frozenset()
 
     def run(self, clause: Clause, explain: bool = True) -> Outcome:
-        """The pinned cases, then the generated ones, up to the first failure."""
+        """The pinned cases, then the generated ones. Without `explain` it ends at the first failure, as that is."""
         outcome, start = Outcome(clause.id), time.monotonic()
+        findings: list[Finding] = []
         try:
-            self._search(clause, outcome)
-            if outcome.failure is not None and outcome.failure.kind != "hang" and explain:
-                self._collect_sources(outcome.witness[-1].world_size)
-                self._explain(clause, outcome)
+            self._search(clause, outcome, findings, go_on=explain)
+            seconds = _SHRINK_SECONDS[self.settings.profile] / max(len(findings), 1)
+            for place, finding in enumerate(list(findings) if explain else ()):
+                if not self._explain(clause, finding, seconds, later=place > 0):
+                    findings.remove(finding)
         except CannotRun as error:
-            outcome.not_run = "" if outcome.failure else str(error)
+            outcome.not_run = "" if findings else str(error)
         except UsageError as error:
-            outcome.failure = None
+            findings.clear()
             outcome.not_run = outcome.refusal = f"cannot use the implementation {self.settings.impl}: {error}"
+        outcome.conclude(findings)
         outcome.sources = self._sources
         if outcome.failure is not None:
             self.worlds.close()  # whatever it left behind must not fail the next clause
@@ -112,66 +117,65 @@ class ClauseRunner:
         with contextlib.suppress(RankFailed, CannotRun):
             self._sources = self._sources.union(*self.worlds.of(size).run(task, size))
 
-    def _search(self, clause: Clause, outcome: Outcome) -> None:
-        digest = hashlib.sha256()
+    def _search(self, clause: Clause, outcome: Outcome, findings: list[Finding], go_on: bool) -> None:
+        """Adds a finding for each cause. A hang ends it."""
         earlier: list[Trial] = []
         excused: list[frozenset[Owned]] = []
-        for trial, pinned in self._trials(clause, outcome):
+        allowance, digest = Allowance(), hashlib.sha256()
+        pending = trials(clause, self.generate, self.settings, outcome)
+        for trial, pinned in pending:
+            if findings and not allowance.admits_next():
+                outcome.not_tried += 1
+                continue
+            # The clause has failed by now, so ranks that rest are not worth the whole wait.
+            judge = partial(self.judge, timeout=USUAL_TIMEOUT if findings and not self.settings.timeout else None)
+            self._blame.failed_variants = 0
             try:
-                trial, result = self._blame.run(self.judge, clause, trial, excused)
+                trial, result = self._blame.run(judge, clause, trial, excused)
             except Inapplicable as error:
                 outcome.rejection = f"{error}, for the case {to_data(trial.case)}"
-                if pinned:
+                if pinned and not findings:
                     raise CannotRun(f"the judge could not run a pinned case: {outcome.rejection}") from None
                 outcome.inapplicable += 1
                 continue
-            outcome.cases += 1
-            outcome.cases_on_ranks += trial.world_size > 1
-            outcome.world_sizes = sorted({*outcome.world_sizes, trial.world_size})
+            except CannotRun:
+                if not findings:
+                    raise
+                outcome.not_tried += 1 + sum(1 for _ in pending)
+                return
             digest.update(ascii(trial).encode())
             outcome.digest = digest.hexdigest()[:16]
-            if isinstance(result, Failure):
-                outcome.compared += 1
-                outcome.failure, outcome.witness = result, [*earlier, trial]
+            outcome.count(trial, result)
+            if isinstance(result, Evidence):
+                earlier = [trial]
+                continue
+            _note(findings, Finding(result, [*earlier, trial]))
+            if not go_on or result.kind == "hang":
+                outcome.not_tried += sum(1 for _ in pending) if go_on else 0
                 return
-            outcome.count(result)
-            earlier = [trial]
+            if findings[-1].failure is result:
+                self._collect_sources(trial.world_size)
+            allowance.charge(result, max(trial.case.stages(trial.world_size)), 1 + self._blame.failed_variants)
 
-    def _trials(self, clause: Clause, outcome: Outcome) -> Iterator[tuple[Trial, bool]]:
-        """Cases take turns at the world sizes. Outside `quick`, a pinned one runs at all of them."""
-
-        def sizes(case: Case) -> list[int]:
-            found = self.settings.sizes_for(case) if clause.on_ranks else [1]
-            outcome.left_out += not found
-            return found
-
-        def spread(numbered: Iterable[tuple[int, Case]], at_all_sizes: bool) -> list[Trial]:
-            trials = []
-            for number, case in numbered:
-                fit = sizes(case)
-                trials += [Trial(case, size) for at, size in enumerate(fit) if at_all_sizes or at == number % len(fit)]
-            return sorted(trials, key=lambda trial: trial.world_size)
-
-        yield from ((trial, True) for trial in spread(enumerate(clause.pinned), self.settings.profile != "quick"))
-        numbered = enumerate(self.generate(clause.id))
-        while batch := list(itertools.islice(numbered, _BATCH)):
-            yield from ((trial, False) for trial in spread(batch, at_all_sizes=False))
-
-    def _explain(self, clause: Clause, outcome: Outcome) -> None:
-        assert outcome.failure is not None
-        *earlier, first = outcome.witness
-        failure = outcome.failure
-        smallest = shrink(
-            first,
-            lambda trial: bool(self._recurs(clause, trial, failure)) and self._sound(clause, trial),
-            _SHRINK_SECONDS[self.settings.profile],
-        )
-        for witness in ([smallest], [first], [first, first], [*earlier, first]):
+    def _explain(self, clause: Clause, finding: Finding, seconds: float, later: bool) -> bool:
+        """Whether it stands. A `later` one must recur in fresh processes, or it may be the effect of an earlier one."""
+        *earlier, first = finding.witness
+        failure = finding.failure
+        if failure.kind == "hang" and not later:
+            return True
+        witnesses = [finding.witness]
+        if failure.kind != "hang":
+            smallest = shrink(
+                first, lambda trial: bool(self._recurs(clause, trial, failure)) and self._sound(clause, trial), seconds
+            )
+            witnesses = [[smallest], [first], [first, first], [*earlier, first]]
+        for witness in witnesses:
             self.worlds.close()
             if again := [self._recurs(clause, trial, failure) for trial in witness][-1]:
-                outcome.witness, outcome.failure = witness, again
-                return
-        outcome.failure.message += " (It did not recur in fresh processes: it depends on timing, or on earlier cases.)"
+                finding.witness, finding.failure = witness, again
+                return True
+        failure.message += " (It did not recur in fresh processes: it depends on timing, or on earlier cases.)"
+        return not later
 
     def _sound(self, clause: Clause, trial: Trial) -> bool:
         """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""
@@ -192,9 +196,14 @@ class ClauseRunner:
         return self._variant(clause, trial) is not None
 
     def _recurs(self, clause: Clause, trial: Trial, failure: Failure) -> Failure | None:
-        """The trial's failure, if it is of the same sort. A cut must not trade one fault for another."""
+        """The trial's failure, if it has the same cause. A cut must not trade one fault for another."""
         found = self._variant(clause, trial)
-        if found is None or found.kind != failure.kind:
-            return None
-        same_error = found.message.partition(":")[0] == failure.message.partition(":")[0]
-        return found if found.kind != "error" or same_error else None
+        return found if found and causes.name(found) == causes.name(failure) else None
+
+
+def _note(findings: list[Finding], new: Finding) -> None:
+    for finding in findings:
+        if causes.name(finding.failure) == causes.name(new.failure):
+            finding.cases += 1
+            return
+    findings.append(new)

@@ -37,5 +37,5 @@ def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -
         finally:
             namesakes.require_none_imported()
     left_to = frozenset(filter(None, [counted.left_to]))
-    evidence = Evidence(counted.comparisons > 0, left_to, lacking, new_sources(spec, folder))
+    evidence = Evidence(counted.comparisons > 0, left_to, lacking | counted.lacking, new_sources(spec, folder))
     return evidence, returned if subject.rank == 0 else None

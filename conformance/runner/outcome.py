@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from ..case import Case
-from ..errors import Failure
+from ..errors import Failure, Kind
 from ..sources import Trace
+from ..verdict import causes
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,17 @@ class Evidence:
 
 
 @dataclass
+class Finding:
+    """One cause. `witness` is what shows it in fresh processes: one trial, unless the fault needs a history."""
+
+    failure: Failure
+    witness: list[Trial]
+    cases: int = 1
+
+
+@dataclass
 class Outcome:
-    """`witness` is what shows the failure in fresh processes: one trial, unless the fault needs a history."""
+    """`failure`, `witness` and `failing` are those of the gravest finding, and `further` are the other findings."""
 
     id: str
     cases: int = 0
@@ -41,6 +51,10 @@ class Outcome:
     seconds: float = 0.0
     failure: Failure | None = None
     witness: list[Trial] = field(default_factory=list)
+    failing: int = 1
+    further: list[Finding] = field(default_factory=list)
+    first_kind: Kind | None = None  # of the failure that was met first
+    not_tried: int = 0  # cases that were passed over after a failure
     not_run: str = ""  # why it could not be judged
     compared: int = 0
     left_to: dict[str, int] = field(default_factory=dict)  # cases that compared nothing, by the clause to blame
@@ -50,7 +64,22 @@ class Outcome:
     sources: frozenset[Trace] = frozenset()  # all that the workers of its runner have loaded
     refusal: str = ""  # why the implementation turned out to be unusable
 
-    def count(self, evidence: Evidence) -> None:
+    @property
+    def findings(self) -> list[Finding]:
+        return [Finding(self.failure, self.witness, self.failing), *self.further] if self.failure else []
+
+    def conclude(self, findings: list[Finding]) -> None:
+        """`findings` are in the order in which they were met."""
+        if findings:
+            self.first_kind = findings[0].failure.kind
+            gravest, *self.further = sorted(findings, key=lambda finding: causes.gravity(finding.failure, self.id))
+            self.failure, self.witness, self.failing = gravest.failure, gravest.witness, gravest.cases
+
+    def count(self, trial: Trial, result: Evidence | Failure) -> None:
+        self.cases += 1
+        self.cases_on_ranks += trial.world_size > 1
+        self.world_sizes = sorted({*self.world_sizes, trial.world_size})
+        evidence = result if isinstance(result, Evidence) else Evidence(compared=True)
         self.compared += evidence.compared
         self.rewritten += bool(evidence.lacking)
         for id in sorted(evidence.lacking):

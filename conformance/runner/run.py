@@ -75,9 +75,10 @@ class Run:
     def _report(self, trouble: str) -> int:
         result, report, scripts = self._certificate(trouble), self.settings.report, {}
         for entry in (entry for entry in result["clauses"] if "failure" in entry):
-            id = entry["id"]
-            name = entry["failure"]["reproducer"] = folder.reproducer_name(report, id)
-            scripts[name] = reproducer.script(catalogue.CLAUSES[id], self.outcomes[id], self.settings)
+            clause, findings = catalogue.CLAUSES[entry["id"]], self.outcomes[entry["id"]].findings
+            for failure, finding in zip(certificate.failures(entry), findings, strict=True):
+                name = failure["reproducer"] = folder.free_name(report, failure["reproducer"])
+                scripts[name] = reproducer.script(clause, finding, self.settings)
         try:
             result = folder.write(report, result, scripts)
         except OSError as error:

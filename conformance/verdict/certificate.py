@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..case import to_data
 from ..errors import UsageError
-from . import floor, shape
+from . import causes, floor, shape
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
     from ..clause import Clause
-    from ..runner.outcome import Outcome
+    from ..runner.outcome import Finding, Outcome
     from .known_failures import Entry
 
 Certificate = dict[str, Any]
@@ -45,19 +45,19 @@ def clause_entry(
         entry["known_failure_for_torch"], known = printable(known.only_for), None
     if known:
         entry["known_failure"] = printable(known.reason)
-    if failure := outcome.failure:
-        last = outcome.witness[-1]
-        texts = {"message": printable(failure.message), "details": printable(failure.details)}
-        errors = [[value if value < float("inf") else None for value in pair] for pair in failure.errors]
-        shown = {
-            "world_size": last.world_size,
-            "case": pprint.pformat(to_data(last.case), width=100, sort_dicts=False),
-            "reproducer": f"reproducers/{clause.id}.py",
-        }
-        status = "known-failure" if known and known.excuses(failure.kind) else "failed"
+    if outcome.failure:
+        first = outcome.first_kind or outcome.failure.kind
+        gravest, *further = shown = [
+            _failure_entry(clause.id, finding, number)
+            | {"excused": bool(known and known.excuses(finding.failure, first))}
+            for number, finding in enumerate(outcome.findings, 1)
+        ]
+        status = "known-failure" if all(failure["excused"] for failure in shown) else "failed"
         return entry | {
             "status": status,
-            "failure": {"kind": failure.kind, "rank": failure.rank} | texts | {"errors": errors} | shown,
+            "failure": gravest,
+            "further_failures": further,
+            "not_tried": outcome.not_tried,
         }
     if outcome.not_run:
         return entry | {"status": "not-run", "reason": printable(outcome.not_run)}
@@ -66,6 +66,32 @@ def clause_entry(
     if not outcome.cases:
         return entry | {"status": "not-run", "reason": "all of its cases need more ranks", "capped": True}
     return entry | ({"stale": True} if known and all_cases and not outcome.left_out else {})
+
+
+def _failure_entry(id: str, finding: "Finding", number: int) -> dict[str, Any]:
+    failure, last = finding.failure, finding.witness[-1]
+    return {
+        "kind": failure.kind,
+        "rank": failure.rank,
+        "message": printable(failure.message),
+        "details": printable(failure.details),
+        "errors": [[value if value < float("inf") else None for value in pair] for pair in failure.errors],
+        "world_size": last.world_size,
+        "case": pprint.pformat(to_data(last.case), width=100, sort_dicts=False),
+        "reproducer": f"reproducers/{id}{f'.cause-{number}' if number > 1 else ''}.py",
+        "cause": printable(causes.name(failure)),
+        "harm": causes.harm(failure, id),
+        "cases": finding.cases,
+    }
+
+
+def failures(clause: dict[str, Any]) -> list[dict[str, Any]]:
+    """One for each cause, the gravest first."""
+    return [clause["failure"], *clause.get("further_failures", [])] if "failure" in clause else []
+
+
+def unexcused(clause: dict[str, Any]) -> list[dict[str, Any]]:
+    return [failure for failure in failures(clause) if clause["status"] == "failed" and not failure.get("excused")]
 
 
 def excused(clause: dict[str, Any], clauses: list[dict[str, Any]]) -> bool:

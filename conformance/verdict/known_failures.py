@@ -12,11 +12,12 @@ from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
 from packaging.version import Version
 
 from .. import catalogue
-from ..errors import UsageError
-from .certificate import printable
+from ..errors import Failure, UsageError
+from .causes import name as cause_of
+from .certificate import failures, printable
 
 FORMAT = 1
-_FIELDS = ("reason", "torch", "allow")
+_FIELDS = ("reason", "torch", "allow", "causes")
 _ONLY_IF_ALLOWED = ("hang", "crash")
 
 
@@ -25,9 +26,13 @@ class Entry:
     reason: str
     allow: tuple[str, ...] = ()
     only_for: str = ""  # the versions of torch, if this is not one of them
+    causes: tuple[str, ...] = ()
 
-    def excuses(self, kind: str) -> bool:
-        return kind not in _ONLY_IF_ALLOWED or kind in self.allow
+    def excuses(self, failure: Failure, first_kind: str) -> bool:
+        """Without `causes`, the kind of the clause's first failure decides, whatever is met after it."""
+        if self.causes:
+            return printable(cause_of(failure)) in self.causes or failure.kind in self.allow
+        return any(kind not in _ONLY_IF_ALLOWED or kind in self.allow for kind in (first_kind, failure.kind))
 
 
 def read(path: Path, torch_version: str) -> dict[str, Entry]:
@@ -80,11 +85,14 @@ def _entry(id: str, table: dict[str, Any], torch: Version) -> Entry:
         raise UsageError(f'{id} needs a reason, as reason = "why it fails"')
     if not isinstance(allow, list) or any(kind not in _ONLY_IF_ALLOWED for kind in allow):
         raise UsageError(f'{id} has allow = {allow!r}: it takes a list of "hang" and "crash"')
+    causes = table.get("causes", [])
+    if "causes" in table and not (causes and isinstance(causes, list) and all(type(one) is str for one in causes)):
+        raise UsageError(f'{id} has causes = {causes!r}: it takes a list of names, such as ["wrong value"]')
     try:
         applies = all(_meets(torch, one) for one in SpecifierSet(versions if isinstance(versions, str) else "?"))
     except InvalidSpecifier:
         raise UsageError(f'{id} has torch = {versions!r}: it takes a range such as ">=2.11,<2.14"') from None
-    return Entry(reason.strip(), tuple(allow), "" if applies else versions)
+    return Entry(reason.strip(), tuple(allow), "" if applies else versions, tuple(causes))
 
 
 def _meets(torch: Version, specifier: Specifier) -> bool:
@@ -94,13 +102,16 @@ def _meets(torch: Version, specifier: Specifier) -> bool:
 
 
 def starting_file(certificate: dict[str, Any]) -> str:
-    """An entry for each failure. Its reason is the failure's message, until the user writes a better one."""
+    """An entry for each clause that failed. Its reason is the gravest message, until the user writes a better one."""
     lines = [f"format = {FORMAT}"]
     for clause in certificate["clauses"]:
         if failure := clause.get("failure"):
             reason = clause.get("known_failure") or failure["message"].strip().partition("\n")[0] or failure["kind"]
             lines += ["", f"[{_string(clause['id'])}]", f"reason = {_string(reason)}"]
-            lines += [f'allow = ["{failure["kind"]}"]'] if failure["kind"] in _ONLY_IF_ALLOWED else []
+            allow = [kind for kind in _ONLY_IF_ALLOWED if any(one["kind"] == kind for one in failures(clause))]
+            causes = [one["cause"] for one in failures(clause) if "cause" in one]  # an older certificate has none
+            lists = {"allow": allow, "causes": causes}
+            lines += [f"{key} = [{', '.join(map(_string, items))}]" for key, items in lists.items() if items]
     return "\n".join(lines) + "\n"
 
 

@@ -4,12 +4,14 @@ import reprlib
 from typing import Any
 
 # A key that ends in "?" may be absent. Further keys are allowed, because later releases add them.
+_FAILURE = {"kind": str, "message": str, "cause?": str}
 _CLAUSE = {
     "id": str,
     "status": str,
     "cases": int,
     "known_failure?": str,
-    "failure?": {"kind": str, "message": str},
+    "failure?": _FAILURE,
+    "further_failures?": [_FAILURE],
 }
 CERTIFICATE = {
     "verdict": str,

@@ -15,8 +15,9 @@ from ...errors import Inapplicable
 from ...subject import Subject
 from ..cases import RESUME, STEP, TWO_GROUPS, Op, Param, Program
 from ..features import ADDS_GROUPS
-from ..judge import Twins, reshaped
+from ..judge import Twins
 from ..side import Side
+from ..variations import reshaped
 
 CONSTRUCTIONS = (
     "mapping",
@@ -241,7 +242,7 @@ def tied(subject: Subject, case: Program) -> None:
         alias = {name: alias for alias, name in twins.plain.aliases.items()}
         checkpoint["state"] = {alias.get(name, name): state for name, state in checkpoint["state"].items()}
     # Which alias an implementation writes into its groups is its own choice.
-    checkpoint["param_groups"] = twins.save()["param_groups"]
+    checkpoint["param_groups"] = twins.save_to_edit()["param_groups"]
     twins.rebuild()
     twins.stray()
     twins.theirs.optimizer.load_state_dict(checkpoint)

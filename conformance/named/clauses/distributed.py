@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ...subject import Subject, trusted
 from ...training.loop import Loop
 from ..cases import RESUME, STEP, TWO_GROUPS, Op, Param, Sharded
 from ..judge import Twins
+from ..layout import is_other, require_usual
 from ..side import Side, like
 
 FSDP_VARIANTS = ("flat", "nested", "flat-sharded", "original-sharded")
@@ -110,12 +112,12 @@ def dcp_resume(subject: Subject, case: Sharded) -> None:
             loader.train_on()
 
 
-def _cloned(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    states = {
-        name: {key: value.clone() if torch.is_tensor(value) else value for key, value in state.items()}
-        for name, state in checkpoint["state"].items()
-    }
-    return {**checkpoint, "state": states}
+def _cloned(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _cloned(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_cloned, value))
+    return value.clone() if torch.is_tensor(value) else value
 
 
 def _gathered(side: Side) -> dict[tuple[str, str], torch.Tensor]:
@@ -165,14 +167,15 @@ def fsdp_resume(subject: Subject, case: Sharded) -> None:
     saver, loader = named(first, lr=0.1), named(second, lr=0.7)
     train(first, saver, 1, 2)
     checkpoint = saver.state_dict()
-    saved = expect.snapshot(checkpoint["state"])
+    saved = None if is_other(subject, checkpoint) else expect.snapshot(checkpoint["state"])
     train(second, loader, 9)
     with torch.no_grad():
         for target, source in zip(second.parameters(), first.parameters(), strict=True):
             target.copy_(source)
     loader.load_state_dict(checkpoint)
     train(second, loader, 3, 4)
+    expect.same("the weights after resuming", *([p.detach() for p in model.parameters()] for model in (second, judge)))
+    require_usual(subject, checkpoint)
     expect.same("state_dict()['state']", saved, expected)
     names = [name for group in checkpoint["param_groups"] for name in group["params"]]
     expect.same("the names in state_dict()['param_groups']", sorted(names), sorted(expected))
-    expect.same("the weights after resuming", *([p.detach() for p in model.parameters()] for model in (second, judge)))

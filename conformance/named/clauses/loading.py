@@ -25,7 +25,7 @@ def save_format(subject: Subject, case: Program) -> None:
     Every name carries its own parameter's state. A checkpoint of PyTorch's loads here, and the reverse."""
     ours = Twins(subject, case).play()
     ours.require_state()
-    for group in ours.save()["param_groups"]:
+    for group in ours.save_to_edit()["param_groups"]:
         expect.same("a saved group's names", group["params"], sorted(set(group["params"])))
     with trusted():
         pytorch = Twins(subject, case, build=_torch_private.NamedOptimizer).play()
@@ -108,7 +108,7 @@ def partial(subject: Subject, case: Program) -> None:
     """Parameters and groups that the checkpoint lacks keep what they have."""
     twins = Twins(subject, case).play()
     twins.require_state()
-    saved, expected = twins.save(), twins.expected_checkpoint()
+    saved, expected = twins.save_to_edit(), twins.expected_checkpoint()
     twins.play([*(Op("set", [index], {"lr": 0.03 * (index + 1)}) for index in range(len(twins.layout))), STEP])
     group = expected["param_groups"][case.target % len(twins.layout)]["params"]
     one = [list(expected["state"])[case.target % len(expected["state"])]]
@@ -192,7 +192,7 @@ def group_identity(subject: Subject, case: Program) -> None:
     """A group is identified by its set of names, whatever characters they hold. Several empty groups match in order."""
     twins = Twins(subject, case).play()
     twins.require_state()
-    checkpoint = twins.save()
+    checkpoint = twins.save_to_edit()
     for group in checkpoint["param_groups"]:
         group["params"] = group["params"][::-1]
     twins.rebuild()
@@ -237,13 +237,13 @@ def init_state(subject: Subject, case: Program) -> None:
         twins.look(LOOK)
     with torch.set_grad_enabled(case.variant != "no-grad"):
         twins.theirs.optimizer.init_state()
-    found = twins.theirs.optimizer.state_dict()["state"]
+    found = twins.saved_state()
     for name, state in twins.plain.state().items():
         expect.same(f"the state keys of {name!r} after init_state()", sorted(found.get(name, ())), sorted(state))
     twins.theirs.optimizer.load_state_dict(checkpoint)
     twins.theirs.copy_weights(twins.plain)
     # Whether a frozen parameter gets state too is left open.
-    loaded = twins.theirs.optimizer.state_dict()["state"]
+    loaded = twins.saved_state()
     expect.same("the loaded state", {name: loaded[name] for name in twins.plain.state()}, twins.plain.state())
     twins.watch = ()
     twins.train_on()
@@ -272,7 +272,7 @@ def init_state_is_pure(subject: Subject, case: Program) -> None:
     for name, param in theirs.params.items():
         zeros = torch.zeros_like(param) if param.grad is not None else None
         expect.same(f"the gradient of {name!r}", param.grad, zeros if gradients[name] is None else gradients[name])
-    found = theirs.optimizer.state_dict()["state"]
+    found = twins.saved_state()
     for name, state in twins.plain.state().items():
         expect.same(f"the existing state of {name!r}", found.get(name), state)
     if case.variant == "trains-the-same":

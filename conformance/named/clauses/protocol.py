@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ...compare import expect
 from ...subject import Subject
 from ..cases import STEP, TWO_GROUPS, Op, Param, Program
 from ..judge import Twins
+from ..layout import goes_unread
 from ..side import Side
 
 
@@ -46,7 +48,7 @@ def _step_hooks(side: Side) -> Any:
     return seen, returned, optimizer.step()
 
 
-def _checkpoint_hooks(side: Side) -> Any:
+def _checkpoint_hooks(side: Side, edits: bool = True) -> Any:
     optimizer, seen = side.optimizer, []
 
     def note(label: str, edit: Callable[[Any], Any] = lambda _: None) -> Callable[..., Any]:
@@ -62,6 +64,8 @@ def _checkpoint_hooks(side: Side) -> Any:
 
     def with_new_lr(checkpoint: Any) -> Any:
         seen.append(checkpoint.get("mark"))
+        if not edits:
+            return {key: value for key, value in checkpoint.items() if key != "mark"}
         return {"state": checkpoint["state"], "param_groups": [{**g, "lr": 0.25} for g in checkpoint["param_groups"]]}
 
     handles = [
@@ -134,7 +138,10 @@ def protocol(subject: Subject, case: Program) -> None:
     twins = Twins(subject, case).play()
     twins.require_state()
     seen: list[Any] = []
-    twins.both(lambda side: seen.append(USES[case.variant](side)))
+    use = USES[case.variant]
+    if use is _checkpoint_hooks and goes_unread(subject, twins.theirs.optimizer.state_dict()):
+        use = partial(_checkpoint_hooks, edits=False)
+    twins.both(lambda side: seen.append(use(side)))
     expect.same(f"what {case.variant} showed", seen[1], seen[0])
     twins.compare(f"after {case.variant}")
     twins.play([Op("set", options={"lr": 0.2})]).train_on()

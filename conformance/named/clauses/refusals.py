@@ -15,6 +15,7 @@ from ...subject import Subject
 from ..cases import LOOK, STEP, TWO_GROUPS, Op, Param, Program
 from ..features import LOADS_IN_PLACE
 from ..judge import Twins
+from ..layout import goes_unread
 from ..side import Checkpoint
 
 MISMATCHES = (
@@ -82,7 +83,7 @@ def _outdated(subject: Subject, case: Program, watch: tuple[str, ...] = ("state_
     """Twins, and an earlier checkpoint of theirs that differs from the present in all state and every group."""
     twins = Twins(subject, case, watch).play()
     twins.require_state()
-    checkpoint = twins.save()
+    checkpoint = twins.save_to_edit()
     twins.play([*(Op("set", [index], {"lr": 0.033}) for index in range(len(twins.layout))), STEP])
     return twins, checkpoint
 
@@ -242,9 +243,11 @@ def missing_state(subject: Subject, case: Program) -> None:
     """Checkpoint state for a parameter that has none here is loaded, or refused."""
     twins, checkpoint, expected = _ahead(subject, case)
     what = f"a checkpoint with state for {twins.names([case.target])[0]!r}, which has none here,"
+    given = expect.snapshot(checkpoint)
     if not expect.refused(what, lambda: twins.theirs.optimizer.load_state_dict(checkpoint)):
         twins.expect_loaded(expected)
         twins.compare("after loading state that was missing")
         twins.train_on()
         if LOADS_IN_PLACE.present(subject):
-            expect.same("the checkpoint after more training", checkpoint["state"], expected["state"])
+            pair = (checkpoint, given) if goes_unread(subject, given) else (checkpoint["state"], expected["state"])
+            expect.same("the checkpoint after more training", *pair)

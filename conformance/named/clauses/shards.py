@@ -14,6 +14,7 @@ from ...errors import Inapplicable
 from ...subject import Subject, trusted
 from ..cases import Shard, Shards
 from ..features import LOADS_IN_PLACE
+from ..layout import require_usual
 
 RECOUNTS = ("split", "merge", "move")
 RELAYOUTS = ("swap", "resize", "other-dim", "wider", "dense-for-sharded", "sharded-for-dense")
@@ -70,6 +71,7 @@ def _prepared(subject: Subject, case: Shards, saved_boxes: list[Any]) -> tuple[A
     for param in params.values():
         param.grad = torch.ones_like(param)
     optimizer.step()
+    require_usual(subject, optimizer.state_dict())
     for name, param in params.items():
         optimizer.state[param]["sharded"] = live[name]
     states = {name: {"momentum_buffer": param.detach() * 2, "sharded": saved[name]} for name, param in params.items()}

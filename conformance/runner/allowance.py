@@ -1,0 +1,28 @@
+"""How many failures a clause can afford. It counts and does not time, so that every run tries the same cases."""
+
+from dataclasses import dataclass
+
+from ..errors import Failure
+
+# In cases that pass.
+_AT_FIRST = 32
+_NEW_PROCESSES = 8
+_SETTLED = 2  # the judge takes longer over a difference than over an agreement
+
+
+@dataclass
+class Allowance:
+    """Each case adds to it, so that the cases that are tried reach to the last, however many fail."""
+
+    left: int = _AT_FIRST
+
+    def admits_next(self) -> bool:
+        self.left += 1
+        return self.left > 0
+
+    def charge(self, failure: Failure, ranks: int, times: int) -> None:
+        """An exception in one process costs nothing. On several ranks it costs their group, and often the workers."""
+        if failure.settled:
+            self.left -= times * _SETTLED
+        elif ranks > 1 or failure.kind in ("crash", "hang"):
+            self.left -= times * _NEW_PROCESSES
