@@ -6,8 +6,8 @@ from ..errors import Failure
 
 # In cases that pass.
 _AT_FIRST = 32
-_NEW_PROCESSES = 8
-_SETTLED = 2  # the judge takes longer over a difference than over an agreement
+_COSTLY = 8  # new processes, or the noisy runs that the trainer's judge makes before it calls a difference wrong
+_CHEAP = 2
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Allowance:
 
     def charge(self, failure: Failure, ranks: int, times: int) -> None:
         """An exception in one process costs nothing. On several ranks it costs their group, and often the workers."""
-        if failure.settled:
-            self.left -= times * _SETTLED
-        elif ranks > 1 or failure.kind in ("crash", "hang"):
-            self.left -= times * _NEW_PROCESSES
+        if failure.settled and failure.kind == "error":
+            self.left -= times * _CHEAP
+        elif ranks > 1 or failure.settled or failure.kind in ("crash", "hang"):
+            self.left -= times * _COSTLY
