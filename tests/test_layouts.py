@@ -25,7 +25,7 @@ class Flat(reference.NamedOptimizer):
     def load_state_dict(self, checkpoint):
         rest = {key: value for key, value in checkpoint.items() if not key.startswith("state.")}
         state = {}
-        for path in checkpoint.keys() - rest.keys():
+        for path in (path for path in checkpoint if path not in rest):
             name, _, key = path.removeprefix("state.").rpartition(".")
             state.setdefault(name, {})[key] = checkpoint[path]
         super().load_state_dict(self.amend({"state": state, "param_groups": rest.pop("groups")} | rest))
