@@ -47,8 +47,12 @@ WORKLOADS = (
         for name in ALGORITHMS
     ),
     Workload("replicate.step", "replicate", "replicate:step", (), BASELINE, 1.03, 1.03, rounds=120, world_size=2),
+    Workload("trainer.step", "trainer", "trainer:step", (), BASELINE, 1.05, rounds=120, world_size=2),
+    Workload("check-training.first", None, "check_training:run", (False,), UNIT, 3, rounds=4, slow=True),
+    Workload("check-training.later", None, "check_training:run", (True,), UNIT, 1, rounds=4, slow=True),
+    Workload("certify.trainer", "trainer", "certify:run", ("certify", "trainer"), UNIT, 10, rounds=2, slow=True),
     Workload("certify.quick", None, "certify:run", ("quick",), UNIT, 4, rounds=2, slow=True),
-    Workload("certify.full", None, "certify:run", ("certify",), UNIT, 20, rounds=2, slow=True),
+    Workload("certify.full", None, "certify:run", ("certify",), UNIT, 30, rounds=2, slow=True),
 )
 
 
@@ -57,5 +61,5 @@ def select(globs: Sequence[str], slow: bool) -> list[Workload]:
     for glob in globs:
         if not any(fnmatchcase(workload.id, glob) for workload in offered):
             ids = ", ".join(workload.id for workload in offered)
-            raise UsageError(f"--only {glob!r} matches none of {ids}{'' if slow else ' (--slow adds certify.*)'}")
+            raise UsageError(f"--only {glob!r} matches none of {ids}{'' if slow else ' (--slow adds whole commands)'}")
     return [workload for workload in offered if any(fnmatchcase(workload.id, glob) for glob in globs or ["*"])]

@@ -17,7 +17,6 @@ from conformance.errors import CannotRun
 from .lineup import Call
 
 # The session must take nothing from the user's pytest set-up, and leave the worker's streams and signals alone.
-_ISOLATED = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
 _OPTIONS = [
     *("-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
     *("-c", os.devnull, "--rootdir", os.path.dirname(__file__), "--noconftest", "--assert=plain", "--capture=no"),
@@ -35,7 +34,8 @@ def schedule(names: list[str], rounds: int) -> list[str]:
 def time_in_turns(calls: dict[str, Call], rounds: int, before: Call, after: Call) -> dict[str, list[float]]:
     """Seconds by name and round. `before` runs off the clock, and `after` on it."""
     turns = _Turns(calls, rounds, before, after)
-    with mock.patch.dict(os.environ, _ISOLATED):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    with mock.patch.dict(os.environ, kept, clear=True, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
         status = pytest.main([__file__, *_OPTIONS], plugins=[turns])
     if turns.error is not None:
         raise turns.error

@@ -104,7 +104,7 @@ def test_the_users_pytest_set_up_and_packages_have_no_effect(certify, tmp_path):
     result = certify("--impl=mine", "--only=functional.invalid", env=os.environ | hostile)
     assert (result.code, result.certificate["verdict"]) == (0, "partial"), result.output
     assert result.clauses["functional.invalid"]["cases"] > len(catalogue.CLAUSES["functional.invalid"].pinned)
-    assert "unclaimed named_optimizer, replicate" in result.output.splitlines()[-1]
+    assert "unclaimed named_optimizer, replicate, trainer" in result.output.splitlines()[-1]
     assert {path.name for path in set(tmp_path.iterdir()) - before} <= {"torchcert-report", "__pycache__"}
 
 

@@ -39,16 +39,19 @@ def job(folder, *options, ranks=(1, 1)):
 
 def test_the_jobs_size_caps_the_run(tmp_path):
     only = ["--only=replicate.groups", "--only=replicate.tensor-parallel", "--only=named.dcp.*", "--only=named.tied"]
+    only += ["--only=trainer.reorder"]
     codes, certificate, clauses = job(tmp_path, "--profile=quick", *only, ranks=(2, 1))
     assert (codes, certificate["verdict"], certificate["launcher"]) == ([0, 0], "partial", "torchrun")
     assert clauses["replicate.groups"]["world_sizes"] == [2, 3]
     assert [id for id, clause in clauses.items() if clause["status"] != "passed"] == ["replicate.tensor-parallel"]
+    assert (clauses["trainer.reorder"]["world_sizes"], certificate["checkpoints_on_one_machine"]) == ([2], 2)
     assert processes_in(tmp_path) == []
 
 
 def test_a_hang_and_a_crash_on_the_other_machine_fail_the_job(tmp_path):
     source = """
         import os, time, reference
+        from reference import make_trainer
 
         def replicate(module, **options):
             if os.environ["RANK"] == "1":
@@ -57,9 +60,12 @@ def test_a_hang_and_a_crash_on_the_other_machine_fail_the_job(tmp_path):
     """
     write(tmp_path / "mine.py", source)
     only = ["--only=replicate.device-id.none", "--only=replicate.refusals"]
+    only += ["--only=trainer.reorder", f"--shared-folder={tmp_path}"]
     codes, certificate, clauses = job(tmp_path, "--impl=mine.py", "--timeout=4", "--profile=quick", *only)
     assert all(codes)
     assert certificate["verdict"] == "failed"
+    shared = clauses.pop("trainer.reorder")
+    assert (shared["status"], shared["world_sizes"], certificate["checkpoints_on_one_machine"]) == ("passed", [2], None)
     assert {(clause["failure"]["kind"], clause["failure"]["rank"]) for clause in clauses.values()} == {
         ("hang", 1),
         ("crash", 1),

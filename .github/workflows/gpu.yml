@@ -19,5 +19,5 @@ jobs:
       - uses: ./ci
         with:
           impl: reference
-          parts: named_optimizer functional replicate
+          parts: named_optimizer functional replicate trainer
           options: --share-devices

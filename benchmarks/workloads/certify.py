@@ -8,27 +8,26 @@ from importlib.util import find_spec
 
 from conformance.errors import CannotRun
 from conformance.implementation import ROOT
+from conformance.ranks import environment
 
 from ..catalogue import OWN, UNIT
 from ..lineup import BenchSettings, Call, Lineup
 
 
-def run(settings: BenchSettings, profile: str) -> Lineup:
-    if find_spec("expecttest") is None:
-        raise CannotRun("PyTorch's MultiProcessTestCase needs a package that is missing: pip install expecttest")
-    folder = settings.out / f"certificate-{profile}"
+def run(settings: BenchSettings, profile: str, part: str | None = None) -> Lineup:
+    folder = settings.out / f"certificate-{part or profile}"
     certificate = folder / "certificate.json"
     command = [sys.executable, "-m", "conformance", "certify", "--impl", settings.impl, "--profile", profile]
     command += ["--device", settings.device, "--report", str(folder)]
+    command += ["--part", part] if part else []
     if settings.tiny:
         command += ["--only", "*.step"]
-    # Taken now, before PyTorch's test harness and our own pytest session write to it.
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
+    variables = command_environment()
     facts: dict[str, object] = {}
 
     def certify() -> None:
         certificate.unlink(missing_ok=True)
-        ended = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        ended = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         # A failed certification ran to its end too, and its verdict is shown.
         if ended.returncode not in (0, 1) or not certificate.exists():
             raise CannotRun(f"certify exited with {ended.returncode}:\n{ended.stdout[-2000:].rstrip()}")
@@ -36,10 +35,17 @@ def run(settings: BenchSettings, profile: str) -> Lineup:
         facts["verdict"] = issued["verdict"]
         facts.update({key: sum(clause[key] for clause in issued["clauses"]) for key in ("cases", "cases_on_ranks")})
 
-    return Lineup({OWN: lambda: certify, UNIT: _unit}, memory=None, facts=facts)
+    return Lineup({OWN: lambda: certify, UNIT: unit}, memory=None, facts=facts)
 
 
-def _unit() -> Call:
+def command_environment() -> dict[str, str]:
+    """To be taken before PyTorch's test harness and our own pytest session write to it."""
+    return environment.inherited() | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
+
+
+def unit() -> Call:
+    if find_spec("expecttest") is None:
+        raise CannotRun("PyTorch's MultiProcessTestCase needs a package that is missing: pip install expecttest")
     from .two_rank_test import run_test  # off the clock: a test file pays for this import only once
 
     return run_test

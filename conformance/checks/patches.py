@@ -7,9 +7,9 @@ is read from the environment does.
 
 import ast
 import inspect
+import os
 import pickle
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import reduce
@@ -18,15 +18,16 @@ from typing import Any
 
 from ..errors import UsageError
 from ..implementation import OWN_PACKAGES
-from ..ranks import sending
+from ..ranks import fork_server, sending
 
 Patch = tuple[tuple[str, ...], bytes]  # a module's name and a path of attributes; the value, pickled
 
 
 def own_modules() -> list[str]:
-    """The names of the imported modules that are the user's: not Python's, not installed, and not ours."""
-    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-    python = sysconfig.get_path("stdlib")
+    """In a worker, the modules imported so far that are the user's: not Python's, not installed, and not ours."""
+    names = list(sys.modules)[fork_server.preloaded :]
+    files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in names}
+    python = os.path.dirname(os.__file__)
     return [
         name
         for name, file in files.items()

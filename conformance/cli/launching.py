@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> int:
     if sign := torchrun.left_over():
         print(f"torchcert: running locally: torchrun's variables are set, but {sign}", file=sys.stderr)
     seconds = min(torchrun.JOIN_SECONDS, max(_LEAST_JOIN_SECONDS, 5 * (settings.timeout or math.inf)))
-    # First, so that it imports torch while this process does. Some clauses alone may need no second rank.
-    with LocalLauncher(lazy=bool(settings.only)) as local:
+    # First, so that it imports torch while this process does. A few clauses, or one rank, may need only one server.
+    with LocalLauncher(first_rank=rank if settings.only or size else None) as local:
         if size is None:
             return _perform(local, settings, size)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

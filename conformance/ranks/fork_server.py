@@ -21,16 +21,20 @@ from . import processes
 PRELOADED = (
     "conformance.ranks.worker",
     "conformance.runner.execution",
-    "conformance.checks.training.rank",
+    "conformance.checks.training.runs",
+    "pytest",  # the test modules that hold users' functions import it
     "reference",
     "torch.distributed.tensor.parallel.ddp",
 )
+preloaded = 0  # how many of the first modules in `sys.modules` came from the server
 
 
 def _preload() -> None:
+    global preloaded
     gc.disable()  # collections would take a quarter of the time
     for name in PRELOADED:
         importlib.import_module(name)
+    preloaded = len(sys.modules)
     del sys.path[0]  # our own root
     gc.freeze()  # collections in the workers would otherwise copy every page
     gc.enable()

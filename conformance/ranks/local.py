@@ -32,15 +32,16 @@ _TAIL_BYTES = 3000
 class LocalLauncher:
     """Owns two fork servers. Processes forked from its owner may use it too.
 
-    With `lazy`, the second imports torch only once a worker is asked of it.
+    With `first_rank`, only that rank's server imports torch at once. The other waits until a worker is asked of it.
     """
 
-    def __init__(self, lazy: bool = False) -> None:
+    def __init__(self, first_rank: int | None = None) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
         self.environment = environment.inherited()
         self._workers: WeakSet[LocalWorker] = WeakSet()
         self._owner = os.getpid()
-        self._servers = [self._server(seed, lazy and index > 0) for index, seed in enumerate(_HASH_SEEDS)]
+        eager = _HASH_SEEDS if first_rank is None else [_HASH_SEEDS[first_rank % 2]]
+        self._servers = [self._server(seed, lazy=seed not in eager) for seed in _HASH_SEEDS]
 
     def _server(self, seed: int, lazy: bool) -> subprocess.Popen[bytes]:
         with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("a") as log:

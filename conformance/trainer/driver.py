@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 from ..errors import Mismatch, settled
 from ..ranks import hardware
@@ -92,7 +93,7 @@ class Driver:
         refusal = ""
         try:
             self.trainer.load(self.folder)
-        except Exception as error:
+        except (Exception, CheckpointException) as error:  # the second is no Exception
             if not may_refuse:
                 raise
             refusal = f"{type(error).__name__}: {error}"

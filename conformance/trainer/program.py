@@ -21,6 +21,7 @@ class Progress:
     unbroken: Record | None = None
     saving: Record | None = None  # the first stage's steps, if `unbroken` was made without its saves
     damaged: dict[str, Record] = field(default_factory=dict)  # how it went on from each damage that was accepted
+    lopsided: str = ""  # the first damage that only some ranks refused
 
 
 def play(subject: Subject, case: Job, against_judge: bool = True) -> Progress | None:
@@ -97,7 +98,13 @@ def _resume_damaged(subject: Subject, case: Job, progress: Progress, stage: Stag
             with trusted():
                 damage.write(folder, ways[index][1])
         gathered(None)
-        if (driver := Driver(subject, case, subject.stage, stage.resume.order)).loads(may_refuse=True):
+        driver = Driver(subject, case, subject.stage, stage.resume.order)
+        try:
+            accepted = driver.loads(may_refuse=True)
+        except Mismatch as mismatch:  # it is loud, and must not hide a damage that is accepted in silence
+            progress.lopsided = progress.lopsided or f"at a checkpoint {words}, {mismatch}"
+            continue
+        if accepted:
             progress.damaged[words] = driver.run(stage.events)
 
 
@@ -120,3 +127,5 @@ def _judge(verdicts: Verdicts, progress: Progress, against_judge: bool) -> None:
             verdicts.ranks_agree(later if verdicts.case.identical else replace(later, others={}))
         except Mismatch as mismatch:
             raise Mismatch(f"a checkpoint {words} was accepted, and then: {mismatch}", mismatch.errors) from None
+    if progress.lopsided:
+        raise Mismatch(progress.lopsided)

@@ -9,7 +9,7 @@ from typing import Any
 from ... import limits
 from ...errors import CannotRun, Mismatch, UsageError
 from ...ranks import shared_launcher
-from ...verdict.certificate import printable
+from ..messages import printable_errors, warn
 from .layout import Layout, Setup
 
 PROPERTIES = ("split", "ranks", "resume", "reshard")
@@ -54,13 +54,14 @@ def check_training(
         from .runs import Runs
 
     scratch = shared_launcher().folder  # it goes however this process ends
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, Runs(build, plain, steps, str(device), timeout) as runs:
-        layouts = sorted(Layout(size, count) for size in {1, *sizes} for count in pieces)
-        report = judge(runs, batch, layouts, wanted, Path(folder))
-    if report.faults or report.undecided:
-        raise (Mismatch if report.faults else CannotRun)(printable(str(report)))
+    layouts = sorted(Layout(size, count) for size in {1, *sizes} for count in pieces)
+    with printable_errors(), tempfile.TemporaryDirectory(dir=scratch) as folder:
+        with Runs(build, plain, steps, str(device), timeout) as runs:
+            report = judge(runs, batch, layouts, wanted, Path(folder))
+        if report.faults or report.undecided:
+            raise (Mismatch if report.faults else CannotRun)(str(report))
     for remark in report.remarks:
-        warnings.warn(printable(remark), stacklevel=2)
+        warn(remark)
 
 
 def _listed(name: str, values: Any) -> list[Any]:
