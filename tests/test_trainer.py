@@ -18,6 +18,7 @@ from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.trainer.cases import Job, Overflow, Resume, Steps
 
+from . import loops
 from .conftest import ROOT, write
 
 LACKING = """
@@ -125,6 +126,25 @@ def test_an_interrupted_save_leaves_the_earlier_one_and_raises_on_all_ranks(tmp_
         return weight(resumed)
 
     assert run_on_ranks(interrupted) == [0.5, 0.5]
+
+
+def test_it_resumes_to_the_bit_on_three_ranks(tmp_path):
+    def differences():
+        def build():
+            return reference.make_trainer(
+                loops.transformer(), reference.Recipe(lambda model, ids: model(ids).square().mean())
+            )
+
+        ids = torch.randint(13, (4, 4), generator=torch.Generator().manual_seed(dist.get_rank()))
+        (unbroken := build()).step([ids])
+        unbroken.save(tmp_path)
+        (resumed := build()).load(tmp_path)
+        for trainer in (unbroken, resumed):
+            trainer.step([ids])
+        pairs = zip(unbroken.model.parameters(), resumed.model.parameters(), strict=True)
+        return sum(not torch.equal(one.grad, other.grad) for one, other in pairs)
+
+    assert run_on_ranks(differences, 3) == [0, 0, 0]
 
 
 def test_a_checkpoint_of_another_format_or_recipe_is_refused(tmp_path):
