@@ -18,10 +18,15 @@ class Case:
     """
 
     seed: int = 0
+    least_ranks: ClassVar[int] = 2  # where its clause runs on ranks
 
     def fits(self, world_size: int) -> bool:
         """Whether the case can run on so many ranks."""
         return True
+
+    def on(self, world_size: int) -> Self:
+        """The same case, to start on so many ranks."""
+        return self
 
     def stages(self, world_size: int) -> list[int]:
         """The world size of each stage. A later one runs in other processes, as a job does that was started again."""
@@ -73,6 +78,7 @@ def from_data(kind: Any, data: Any) -> Any:
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return data
     hints = get_type_hints(kind)
+    hints = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
     if unknown := data.keys() - hints.keys():
         raise UsageError(f"a {kind.__name__} has no field {sorted(unknown)}, only {sorted(hints)}")
     return kind(**{name: from_data(hints[name], item) for name, item in data.items()})

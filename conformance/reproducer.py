@@ -97,7 +97,8 @@ def _trials(clause: Clause, cases: list[dict[str, Any]]) -> list[Trial]:
     if not trials:
         raise UsageError("CASES is empty")
     for trial in trials:
-        limits.require_count("world_size", trial.world_size, 1, limits.MOST_RANKS if clause.on_ranks else 1)
+        sizes = (trial.case.least_ranks, limits.MOST_RANKS) if clause.on_ranks else (1, 1)
+        limits.require_count("world_size", trial.world_size, *sizes)
         for size in trial.case.stages(trial.world_size):
             limits.require_count("the ranks of a resume", size, 1, limits.MOST_RANKS)
     return trials

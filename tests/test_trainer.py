@@ -23,9 +23,11 @@ from .conftest import ROOT, write
 
 LACKING = """
     import dataclasses
-    import reference
+    import torch, reference
 
     def make_trainer(model, recipe):
+        if torch.distributed.get_world_size() > 1:
+            model.first.bias.register_hook(lambda gradient: gradient * (2 if recipe.groups else 1))
         if recipe.max_grad_norm or recipe.precision == "float16":
             raise NotImplementedError("no clipping, and no loss scale")
         if recipe.scheduler and recipe.groups and len(recipe.groups) > 1:
@@ -69,6 +71,11 @@ def test_a_failure_is_passed_on_only_to_a_clause_that_is_seen_to_fail(lacking):
     case = replace(SCHEDULED, tied="module")
     assert lacking("trainer.tied", case, generated=(SCHEDULED,)).rewritten_for == {"trainer.schedule": 1}
     assert lacking("trainer.tied", case).failure.kind == "mismatch"  # no pinned case of trainer.schedule has groups
+
+
+def test_a_fault_of_several_ranks_is_not_blamed_on_the_resume_that_brings_them(lacking):
+    outcome = lacking("trainer.reshard", Job(ranks=1, groups="two", ops=[Steps(), Resume(ranks=2), Steps(2)]))
+    assert (outcome.failure, outcome.rewritten_for) == (None, {"trainer.groups": 1})
 
 
 def test_a_failure_shrinks_and_its_reproducer_runs(lacking, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [deep, faults, implementations]
+        environment: [coverage, deep, faults, implementations]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

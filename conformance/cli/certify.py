@@ -49,7 +49,7 @@ def _sizes(text: str) -> tuple[int, ...]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of world sizes, as 2,3") from None
 
 
-def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Settings:
+def settings_from(args: argparse.Namespace, job_size: int | None = None, machine_ranks: int | None = None) -> Settings:
     sizes, most = (args.world_size, max(args.world_size)) if args.world_size else (USUAL_WORLD_SIZES, LARGEST_NEEDED)
     if job_size is not None:
         if job_size < (most if args.world_size else 2):
@@ -73,7 +73,7 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None) -> Sett
         known_failures=args.known_failures,
         report=args.report,
         job_size=job_size,
-        machine_ranks=torchrun.machine_ranks() if job_size else None,
+        machine_ranks=machine_ranks,
         shared_folder=args.shared_folder and args.shared_folder.absolute(),
     )
 

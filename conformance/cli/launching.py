@@ -16,7 +16,7 @@ _LEAST_JOIN_SECONDS = 30
 
 def run(args: argparse.Namespace) -> int:
     rank, size = torchrun.job() or (0, None)
-    settings = settings_from(args, size)
+    settings = settings_from(args, size, torchrun.machine_ranks() if size else None)
     if sign := torchrun.left_over():
         print(f"torchcert: running locally: torchrun's variables are set, but {sign}", file=sys.stderr)
     seconds = min(torchrun.JOIN_SECONDS, max(_LEAST_JOIN_SECONDS, 5 * (settings.timeout or math.inf)))

@@ -52,24 +52,30 @@ class Blame:
 
     def _others(self, clause: Clause, trial: Trial) -> frozenset[Owned]:
         """The least features with which the trial fails, if they are of other clauses, of which the last fails."""
-        if not ownership.features(trial.case) or self._needs_own_feature(clause, trial):
+        if not ownership.features(trial.case):
             return frozenset()
-        trial = _without(trial, _own(clause, trial))
+        if not (plainer := self._failing_without(clause, trial, _own(clause, trial))):
+            return frozenset()
+        trial = plainer
         for feature in sorted(ownership.features(trial.case), key=_strictness, reverse=True):
-            if (plainer := _without(trial, {feature})) != trial and self._fails(clause, plainer):
-                trial = plainer
+            trial = self._failing_without(clause, trial, {feature}) or trial
         culprits = ownership.features(trial.case)
         return culprits if culprits and self._is_guilty(max(culprits, key=_strictness).owner) else frozenset()
 
-    def _needs_own_feature(self, clause: Clause, trial: Trial) -> bool:
-        own = _own(clause, trial)
-        return bool(own) and not self._fails(clause, _without(trial, own))
+    def _failing_without(self, clause: Clause, trial: Trial, features: set[Owned]) -> Trial | None:
+        """A plainer trial that fails too. It is tried on each world size that this one visits, as any may matter."""
+        if (plainer := ownership.without(trial.case, features)) == trial.case:
+            return trial
+        sizes = dict.fromkeys(trial.case.stages(trial.world_size))
+        lost = [size for size in sizes if size not in plainer.stages(trial.world_size)]
+        variants = (Trial(plainer.on(size), size) for size in (trial.world_size, *lost))
+        return next((variant for variant in variants if self._fails(clause, variant)), None)
 
     def _is_guilty(self, id: str) -> bool:
         if id not in self._guilty:
             clause, before = REGISTERED[id], self.failed_variants
             failing = (trial for trial in self._trials(clause) if self._fails(clause, trial))
-            self._guilty[id] = any(self._needs_own_feature(clause, trial) for trial in failing)
+            self._guilty[id] = any(not self._failing_without(clause, one, _own(clause, one)) for one in failing)
             self.failed_variants = before
         return self._guilty[id]
 

@@ -69,7 +69,11 @@ class Settings:
     def sizes_for(self, case: Case) -> list[int]:
         """The world sizes at which a case for ranks runs. None, if the cap leaves it out."""
         most = self.most_ranks_with_folder if case.uses_folder else self.most_ranks
-        possible = [size for size in (*range(2, most + 1), 1) if case.fits(size) and max(case.stages(size)) <= most]
+        possible = [
+            size
+            for size in (*range(2, most + 1), case.least_ranks)
+            if case.fits(size) and max(case.stages(size)) <= most
+        ]
         return [size for size in self.world_sizes if size in possible] or possible[:1]
 
 

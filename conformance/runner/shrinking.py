@@ -13,7 +13,8 @@ def shrink(trial: Trial, still_fails: Callable[[Trial], bool], seconds: float) -
     deadline, tried = time.monotonic() + seconds, set()
     place, progressed = 0, False
     while time.monotonic() < deadline:
-        fewer = [Trial(trial.case, size) for size in range(2, trial.world_size) if trial.case.fits(size)]
+        smaller = (Trial(trial.case.on(size), size) for size in range(trial.case.least_ranks, trial.world_size))
+        fewer = [one for one in smaller if one.case.fits(one.world_size)]
         variants = (Trial(case, trial.world_size) for case in simpler(trial.case) if case.fits(trial.world_size))
         candidate = next(itertools.islice(itertools.chain(fewer, variants), place, None), None)
         if candidate is None and not progressed:

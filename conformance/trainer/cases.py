@@ -70,6 +70,7 @@ Op = Steps | Surge | Overflow | Save | Resume
 
 @dataclass(frozen=True)
 class Job(Case):
+    least_ranks = 1
     ranks: int = 0  # at the start; 0 leaves that to the run
     model: str = owned("trainer.step", "mlp", by_value=True)
     layout: str = owned("trainer.step", "", by_value=True)  # a trainer may raise at these, but not go wrong
@@ -90,6 +91,9 @@ class Job(Case):
 
     def fits(self, world_size: int) -> bool:
         return self.ranks in (0, world_size)
+
+    def on(self, world_size: int) -> Self:
+        return replace(self, ranks=self.ranks and world_size)
 
     def stages(self, world_size: int) -> list[int]:
         sizes = [world_size]
