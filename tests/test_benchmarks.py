@@ -59,6 +59,7 @@ def test_a_run_prints_saves_and_plots_every_figure(tmp_path: Path, capsys: pytes
     assert (tmp_path / "ratios.png").read_bytes().startswith(b"\x89PNG")
     for name, measured in results["workloads"].items():
         rivals = {"linear"} if name.endswith("growth") else {"pytorch", "baseline"}
+        rivals -= {"pytorch"} if name == "trainer.step" else set()  # PyTorch has no trainer
         assert measured["seconds"].keys() == measured["peak_bytes"].keys() == {OWN, *rivals}
         assert all(len(times) == 2 for times in measured["seconds"].values())
     memory = {figure["id"]: figure["ratio"]["value"] for figure in results["figures"] if "memory" in figure["id"]}

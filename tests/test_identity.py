@@ -4,6 +4,7 @@ import contextlib
 import os
 import py_compile
 import shutil
+import subprocess
 
 import pytest
 
@@ -16,7 +17,7 @@ from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 from properties.user_tests import clause_tests
 
-from .conftest import ROOT, write
+from .conftest import ROOT, Result, torchcert, write
 
 CLASH = "name of one of torchcert's packages"
 ON_PATH = "import importlib, importlib.util, pkgutil, sys; sys.path.append(__file__.replace('mine.py', 'lib'))\n"
@@ -111,16 +112,25 @@ def test_an_edit_that_ran_counts_though_it_is_undone(tmp_path, name):
         test(STEP)
 
 
-def test_a_run_hashes_what_is_imported_late_and_stops_at_an_edit(tmp_path, certify):
+def test_a_run_hashes_what_is_imported_late_and_stops_at_an_edit(tmp_path):
     write(tmp_path / "helper.py", f"{ON_PATH.replace('mine.py', 'helper.py')}import late")
     for name in ("late", "unused"):
         write(tmp_path / "lib" / f"{name}.py", "")
         write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "METADATA", f"Name: {name}-lib\nVersion: 1.2")
         write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "top_level.txt", name)
     in_named_step = "'lr' in kwargs and 'eps' not in kwargs"
-    editing = f"        if {in_named_step}: open(helper.__file__, 'w').write('edited = True')\n        return"
+    editing = f"""\
+        if {in_named_step}:
+            while not __import__("os").path.exists("counted"): __import__("time").sleep(0.01)
+            open(helper.__file__, "w").write("edited = True")
+        return"""
     write(tmp_path / "mine.py", LAZY.replace("        return", editing))
-    result = certify("--impl=mine.py", "--only=named.construct", "--only=named.step", "--profile=quick", "--jobs=1")
+    options = ("--impl=mine.py", "--only=named.construct", "--only=named.step", "--profile=quick", "--jobs=1")
+    with subprocess.Popen(torchcert("certify", *options), cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
+        next(line for line in job.stdout if "named.construct" in line)
+        (tmp_path / "counted").touch()
+        output = job.stdout.read()
+    result = Result(job.returncode, output, tmp_path / "torchcert-report")
     assert (result.code, result.certificate["verdict"]) == (3, "incomplete"), result.output
     assert "helper.py changed during the run" in result.certificate["incomplete"]
     assert [clause["status"] for clause in result.clauses.values()] == ["passed", "not-run"]

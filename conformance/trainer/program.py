@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..compare import tally
+from ..compare import tally, tolerance
 from ..errors import Inapplicable, Mismatch, settled
 from ..subject import Subject, trusted
 from . import damage, script
@@ -74,7 +74,8 @@ def _start(subject: Subject, case: Job, progress: Progress, keeps_copy: bool) ->
     driver = Driver(subject, case)
     progress.record = driver.run(first.events, keeps_copy)
     ahead: list[Moment] = []  # as far as the run has to be repeated exactly
-    for index, stage in enumerate(later, 1):
+    repeatable = first.ranks <= tolerance.MOST_RANKS_WITH_ONE_SUM or case.precision == "float16"  # has a loss scale
+    for index, stage in enumerate(later if repeatable else (), 1):
         if not _is_plain(progress, index):
             break
         ahead += stage.moments

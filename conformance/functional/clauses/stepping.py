@@ -1,6 +1,5 @@
 """The update rules: a functional optimizer follows its `torch.optim` class."""
 
-import contextlib
 import inspect
 import random
 from functools import partial
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ... import _torch_private
 from ...clause import clause
 from ...compare import expect
+from ...errors import is_worded_assert
 from ...feature import REFUSALS
 from ...subject import Subject, trusted
 from ...training.loop import Loop
@@ -150,8 +150,11 @@ def complex_parameters(subject: Subject, case: Trajectory) -> None:
     follow = partial(follow_step_param if by_param else follow_step, subject, case)
     if all(weight.view != "conjugate" for weight in case.weights):
         return follow()
-    with contextlib.suppress(RuntimeError, *REFUSALS):  # most of torch.optim raises at a conjugate view too
+    try:
         follow()
+    except Exception as error:  # most of torch.optim raises at a conjugate view too
+        if not isinstance(error, (RuntimeError, *REFUSALS)) and not is_worded_assert(error):
+            raise
 
 
 @clause(
