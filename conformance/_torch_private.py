@@ -11,6 +11,7 @@ from torch.distributed._shard import sharded_tensor as sharded_tensor
 from torch.distributed._shard import sharding_spec as sharding_spec
 from torch.distributed.optim import _NamedOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 NamedOptimizer: Any = _NamedOptimizer
 ShardedTensor = sharded_tensor.ShardedTensor

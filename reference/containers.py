@@ -18,7 +18,8 @@ def map_tensors(function: Callable[[Any], Any], value: Any, leaves: Any = Tensor
         return function(value)
     if isinstance(value, MutableMapping):
         result = copy.copy(value)
-        result.update({key: mapped(item) for key, item in value.items()})
+        for key, item in value.items():  # one by one, since some outputs of models refuse `update`
+            result[key] = mapped(item)
         return result
     if isinstance(value, Mapping):
         return type(value)({key: mapped(item) for key, item in value.items()})  # type: ignore[call-arg]

@@ -159,6 +159,18 @@ class CountsInItsClass(Loop):
         return super().network()
 
 
+class Overflows(Loop):
+    """Stands for a loss scale that float16 holds on the whole batch, and not on a piece: the step is then skipped."""
+
+    def loss(self, piece):
+        with torch.autocast("cpu", torch.float16):
+            return super().loss(piece)
+
+    def step(self, batches):
+        if len(batches[0].ids) == 12:
+            super().step(batches)
+
+
 class Dropout(Loop):
     def network(self):
         return transformer(dropout=0.2)

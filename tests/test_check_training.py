@@ -154,6 +154,16 @@ def test_what_depends_on_the_split_by_nature_is_named(build, cause):
         check_training(build, batch, steps=3, world_sizes=[2], micro_batches=[1])
 
 
+def test_an_overflow_in_one_layout_alone_is_no_fault():
+    with pytest.raises(CannotRun, match="step 1 is skipped in only one"):
+        check_training(loops.Overflows, batch, **ALONE)
+
+
+def test_a_breakdown_on_two_ranks_hides_no_fault_of_the_checkpoint():
+    build = partial(type("Both", (loops.LosesScheduler, loops.OneRankFails), {}), how="raises")
+    assert failing(build, micro_batches=[1])[0] == ["split", "resume"]
+
+
 def test_dropout_hides_no_other_fault_and_a_lost_generator_is_a_warning():
     assert failing(type("Both", (loops.Dropout, loops.NeverAveraged), {}), only=["split", "ranks"])[0] == ["ranks"]
     with pytest.warns(UserWarning, match="loses a global random generator"):

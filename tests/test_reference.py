@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 from collections import namedtuple
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 import reference
 from conformance.ranks import run_on_ranks
+from reference.containers import map_tensors
 
 from .conftest import ROOT, run
 
@@ -28,6 +30,16 @@ assert look() == before
 """
     result = run([sys.executable, "-c", script], tmp_path)
     assert result.code == 0, result.output
+
+
+def test_tensors_are_reached_in_any_container():
+    class Output(dict):
+        update = None
+
+    batch = [Output(a=torch.ones(1)), MappingProxyType({"b": SimpleNamespace(c=[torch.ones(1)], d="text")}), torch.relu]
+    first, second, function = map_tensors(torch.neg, batch)
+    assert (type(first), first["a"], second["b"].c[0], second["b"].d, function) == (Output, -1, -1, "text", torch.relu)
+    assert batch[0]["a"] == batch[1]["b"].c[0] == 1
 
 
 def test_adam_by_hand():

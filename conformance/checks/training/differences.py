@@ -45,6 +45,12 @@ def update_factor(found: Course, expected: Course, step: int) -> float | None:
     return factor if parallel and abs(factor - 1) > _PARALLEL else None
 
 
+def one_skips(found: Course, expected: Course, step: int) -> bool:
+    """Whether just one of two runs left all weights as they were in a step."""
+    rests = [not exact_difference({0: course[step]}, {0: course[step - 1]}) for course in (found, expected)]
+    return rests[0] != rests[1]
+
+
 def natural_cause(runs: Runs) -> str:
     """Why the weights depend on the split whatever the loop does, if they do."""
     remedy = "Turn that off for this test, or pass only=('ranks', 'resume')"

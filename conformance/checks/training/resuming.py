@@ -92,6 +92,7 @@ class _Checkpoints:
 
 def judge(runs: Runs, layouts: list[Layout], wanted: Collection[str], folder: Path, report: Report) -> None:
     asked = [name for name in ("resume", "reshard") if name in wanted]
+    layouts = [layout for layout in layouts if not runs.is_spent(layout)] or [Layout()]
     # For each size the layout with the most micro-batches, and the smallest size of several ranks first.
     widest = sorted({layout.ranks: layout for layout in layouts}.values(), key=lambda one: (one.ranks == 1, one.ranks))
     try:
@@ -100,8 +101,6 @@ def judge(runs: Runs, layouts: list[Layout], wanted: Collection[str], folder: Pa
             if len(asked) == len(set(wanted)):
                 return report.doubt(asked[0], reason)
             return report.remarks.append(f"{' and '.join(asked)} {'are' if asked[1:] else 'is'} left out: {reason}")
-        if runs.broke_down:
-            return None  # a loop that cannot train has nothing to save
         sets = [_Checkpoints(runs, layout, folder) for layout in widest[: max(2, len(widest) - 1)]]
     except BrokeDown as error:
         return report.fault(asked[0], f"it breaks down {error}")

@@ -93,9 +93,11 @@ class Runs(ExitStack):
             raise run
         return run
 
-    @property
-    def broke_down(self) -> bool:
-        return any(isinstance(run, BrokeDown) for run in self._unbroken.values())
+    def is_spent(self, layout: Layout) -> bool:
+        """Whether it has broken down already, or is untried after a hang, which it might take as long to repeat."""
+        if layout in self._unbroken:
+            return isinstance(self._unbroken[layout], BrokeDown)
+        return any(isinstance(run, BrokeDown) and run.kind == "hang" for run in self._unbroken.values())
 
     def _baseline(self, layout: Layout, plain: bool = False) -> Baseline:
         run = self.train(Plan(layout, plain)) if plain and self.has_plain else self.unbroken(layout)

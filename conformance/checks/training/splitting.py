@@ -2,14 +2,21 @@
 
 from collections.abc import Collection
 
+import torch
+
 from ...errors import UsageError
 from ...training.baseline import Course, Deviation
-from .differences import natural_cause, other_names, update_factor
+from .differences import natural_cause, one_skips, other_names, update_factor
 from .layout import Layout
 from .report import Report
 from .runs import BrokeDown, Run, Runs
 
 _ALONE = Layout()
+_SAME_ROWS = "all pieces of the batch are equal, so a loop that shares nothing would pass. Give it different rows"
+_OVERFLOW = (
+    "step {} is skipped in only one of this run and the baseline. Whether a gradient overflows float16 depends on the "
+    "split by nature: start with a smaller loss scale"
+)
 
 
 def judge(runs: Runs, layouts: list[Layout], wanted: Collection[str], report: Report) -> None:
@@ -42,9 +49,6 @@ def _ranks(runs: Runs, finished: dict[Layout, Run], wanted: Collection[str], bro
         report.doubt("ranks", _SAME_ROWS)
 
 
-_SAME_ROWS = "all pieces of the batch are equal, so a loop that shares nothing would pass. Give it different rows"
-
-
 def _pieces_differ(runs: Runs, counts: list[int]) -> bool:
     return any(batch.tells_pieces_apart(count) for batch in runs.batches.values() for count in counts)
 
@@ -69,9 +73,10 @@ def _split(runs: Runs, finished: dict[Layout, Run], report: Report) -> None:
     layout, first = wrong[0], found[wrong[0]]
     lines = [f"with {layout}, the weights are not the baseline's: {first}", _by_layout(wrong, list(found))]
     if isinstance(first, Deviation):
-        lines.append(
-            _by_update({0: baseline.course[0] | finished[layout].start} | courses[layout], baseline.course, first)
-        )
+        course = {0: baseline.course[0] | finished[layout].start} | courses[layout]
+        if torch.float16 in runs.traits.dtypes and layout != _ALONE and one_skips(course, baseline.course, first.step):
+            return report.doubt("split", f"with {layout}, {_OVERFLOW.format(first.step)}")
+        lines.append(_by_update(course, baseline.course, first))
     report.faults["split"] = [*filter(None, lines), *(f"Also, {line}" for line in report.faults.get("split", ()))]
 
 

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from reference.containers import map_tensors
-
+from ..._torch_private import tree_leaves
 from ...ranks import hardware
 from ...training.baseline import Weights, identical
 
@@ -91,7 +90,7 @@ class Watch:
         return watched
 
     def _note(self, value: Any) -> None:
-        map_tensors(lambda tensor: self._dtypes.add(tensor.dtype) or tensor, value)  # type: ignore[func-returns-value]
+        self._dtypes.update(leaf.dtype for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
 
 
 def _is_plain(buffer: Any) -> bool:
