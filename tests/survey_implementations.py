@@ -18,7 +18,8 @@ BEGIN, END = "<!-- matrix -->\n", "<!-- end of matrix -->\n"
 GOOD_VERDICTS = ("certified", "known-failures")
 # Under a good verdict, a clause is `not-run` only where a listed failure blocks it.
 CELLS = {"passed": "pass", "known-failure": "**fail**", "not-run": "blocked"}
-GRAVEST_FIRST = ("**silent**", "stops", "not offered")
+# The gravest first.
+HARMS = {"wrong-numbers": "**wrong**", "lost-state": "**lost**", "raises": "raises", "not-offered": "not offered"}
 
 
 def names():
@@ -53,19 +54,14 @@ def table(header, rows):
 
 
 def cell(clause):
-    """A failure without an error is a wrong number, which is worse than one that stops the run."""
-    if clause["part"] != "trainer" or clause["status"] != "known-failure":
-        return CELLS[clause["status"]]
-    failure = clause["failure"]
-    if failure["message"].startswith("NotImplementedError"):
-        return "not offered"
-    is_silent = failure["kind"] == "mismatch" and not failure["message"].startswith("load raised")
-    return "**silent**" if is_silent else "stops"
+    """For a trainer, a failure is shown by the harm of its gravest cause."""
+    if clause["part"] == "trainer" and clause["status"] == "known-failure":
+        return HARMS[clause["failure"]["harm"]]
+    return CELLS[clause["status"]]
 
 
-def gravity(cells):
-    """Sorts the rows with a silent failure first, and then those that stop and those that are not offered."""
-    return min((GRAVEST_FIRST.index(one) for one in cells if one in GRAVEST_FIRST), default=len(GRAVEST_FIRST))
+def gravity(row):
+    return min((rank for rank, words in enumerate(HARMS.values()) if words in row), default=len(HARMS))
 
 
 def part_table(part, certificates):

@@ -29,22 +29,16 @@ def test_each_adapter_has_its_known_failures_and_its_row(name):
 
 
 def test_the_matrix_leads_with_silent_failures_and_shows_blocked_clauses():
-    def clause(name, status, kind="", message=""):
-        failure = {"failure": {"kind": kind, "message": message}} if kind else {}
-        return {"id": name, "part": "trainer", "level": "strict", "status": status, **failure}
+    def clause(name, status, harm=None):
+        return {"id": name, "part": "trainer", "level": "strict", "status": status, "failure": {"harm": harm}}
 
-    clauses = [
-        clause("a", "passed"),
-        clause("b", "not-run"),
-        clause("c", "known-failure", "error", "NotImplementedError: no float16"),
-        clause("d", "known-failure", "mismatch", "load raised on rank 0 (KeyError: 1), and not on rank 1"),
-        clause("e", "known-failure", "hang", "no answer"),
-        clause("f", "known-failure", "mismatch", "step 1: bias at [0]: expected 1, got 2"),
-    ]
+    harms = {"c": "not-offered", "d": "raises", "e": "lost-state", "f": "wrong-numbers"}
+    clauses = [clause("a", "passed"), clause("b", "not-run")]
+    clauses += [clause(name, "known-failure", harm) for name, harm in harms.items()]
     assert survey.part_table("trainer", {"mine": {"parts": ["trainer"], "clauses": clauses}}).splitlines()[2:] == [
-        "| `f` | strict | **silent** |",
-        "| `d` | strict | stops |",
-        "| `e` | strict | stops |",
+        "| `f` | strict | **wrong** |",
+        "| `e` | strict | **lost** |",
+        "| `d` | strict | raises |",
         "| `c` | strict | not offered |",
         "| `a` | strict | pass |",
         "| `b` | strict | blocked |",

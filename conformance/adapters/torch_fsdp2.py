@@ -47,10 +47,7 @@ class Trainer(TorchLoop):
 
     def load(self, folder: Path) -> None:
         state = self._state()
-        try:
-            dcp.load(state, checkpoint_id=folder)
-        except dcp.CheckpointException as error:  # it is no Exception
-            raise RuntimeError(str(error)) from error
+        dcp.load(state, checkpoint_id=folder)
         set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
 
     def _state(self) -> dict[str, Any]:
