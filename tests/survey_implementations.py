@@ -54,8 +54,8 @@ def table(header, rows):
 
 
 def cell(clause):
-    """For a trainer, a failure is shown by the harm of its gravest cause."""
-    if clause["part"] == "trainer" and clause["status"] == "known-failure":
+    """For a trainer, a failure is shown by the harm of its gravest cause, unless the certificate is too old."""
+    if clause["part"] == "trainer" and clause["status"] == "known-failure" and "harm" in clause["failure"]:
         return HARMS[clause["failure"]["harm"]]
     return CELLS[clause["status"]]
 
