@@ -8,7 +8,7 @@ from .catalogue import OWN, Workload
 from .figures import Figure, Ratio, time_ratios
 from .lineup import Measurement
 
-HEADING = f"{'':<20}{'contender':<16}{'median':>13}{'peak memory':>14}   implementation / contender [95% interval]"
+HEADING = f"{'':<22}{'contender':<16}{'median':>13}{'peak memory':>14}   implementation / contender [95% interval]"
 
 
 def describe(workload: Workload, measured: Measurement) -> str:
@@ -18,9 +18,9 @@ def describe(workload: Workload, measured: Measurement) -> str:
         label = workload.id if name == OWN else ""
         median = f"{statistics.median(measured.seconds[name]) * 1e3:,.2f} ms"
         peak = f"{measured.peak_bytes[name] / 2**20:,.2f} MiB" if name in measured.peak_bytes else "-"
-        lines.append(f"{label:<20}{name:<16}{median:>13}{peak:>14}   {_ratio(ratios[name]) if name in ratios else ''}")
+        lines.append(f"{label:<22}{name:<16}{median:>13}{peak:>14}   {_ratio(ratios[name]) if name in ratios else ''}")
     if measured.facts:
-        lines.append(" " * 20 + ", ".join(f"{key}: {value}" for key, value in measured.facts.items()))
+        lines.append(" " * 22 + ", ".join(f"{key}: {value}" for key, value in measured.facts.items()))
     return "\n".join(line.rstrip() for line in lines)
 
 

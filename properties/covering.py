@@ -16,6 +16,8 @@ from conformance.clause import REGISTERED
 
 Row = dict[str, Any]
 
+_LEAST_ROWS = 14  # the first rows hold most pairs of other features, and so bring them together with the clause's own
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -39,7 +41,7 @@ class Design:
     def cases(self, clause_id: str, strength: int, seed: int) -> Iterator[Case]:
         salt = f"{seed} {clause_id}"
         details = random.Random(salt)
-        return (self.build(row, details) for row in Table(self, clause_id).rows(strength, salt))
+        return (self.build(row, details) for row in Table(self, clause_id).needed_rows(strength, salt))
 
 
 class Table:
@@ -52,7 +54,7 @@ class Table:
             for name, feature in design.features.items()
         }
         rules = [_Rule(tuple(inspect.signature(holds).parameters), holds) for holds in design.constraints]
-        own = tuple(name for name, feature in design.features.items() if feature.owner == clause_id)
+        self._own = own = tuple(name for name, feature in design.features.items() if feature.owner == clause_id)
         if any(len(values) > 1 for name, values in self.values.items() if name not in own):  # or it is the first clause
             rules.append(_Rule(own, lambda *chosen: list(chosen) != [self.values[name][0] for name in own]))
         self._clusters = _clusters(rules)
@@ -64,6 +66,15 @@ class Table:
         condition = {"operator": "fn", "requires": [], "evaluate": lambda row: None if self.completes(row) else False}
         for row in covertable.make(drawn, strength=min(strength, len(drawn)), salt=salt, constraints=[condition]):
             yield {name: values[row.get(name, 0)] for name, values in self.values.items()}
+
+    def needed_rows(self, strength: int, salt: str) -> Iterator[Row]:
+        """Without the late rows that add only combinations of other clauses' features, which those clauses cover."""
+        seen: set[tuple[tuple[str, Any], ...]] = set()
+        for number, row in enumerate(self.rows(strength, salt)):
+            met = {one for one in itertools.combinations(row.items(), strength) if any(n in self._own for n, _ in one)}
+            if number < _LEAST_ROWS ** (strength - 1) or not met <= seen:
+                yield row
+            seen |= met
 
     def completes(self, chosen: Mapping[str, int]) -> bool:
         """Whether a valid row has these values, which go by their index."""

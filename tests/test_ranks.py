@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import pickle
+from types import SimpleNamespace
 
 import torch
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from conformance.compare import expect
 from conformance.compare.gathering import whole
 from conformance.ranks import Worlds, hardware, run_on_ranks
 from conformance.ranks.world import shared_launcher
+from conformance.training.trainers import weights_of
 
 
 def test_each_size_keeps_its_workers_until_the_ranks_are_done():
@@ -27,3 +31,9 @@ def test_gathering_gives_the_whole_of_uneven_and_empty_shards():
         return [str(one) for one in layouts if not torch.equal(whole(distribute_tensor(value, mesh, one)), value)]
 
     assert run_on_ranks(wrong_layouts, world_size=4) == [[]] * 4
+
+
+def test_weights_travel_whole_in_any_dtype_and_layout():
+    listed = {"half": torch.arange(6.0).view(2, 3).bfloat16().T, "count": torch.tensor(3), "empty": torch.ones(0, 2)}
+    listed |= {"complex": torch.tensor([1 + 2j]).conj(), "mask": torch.tensor([True, False])}
+    expect.same("weights", dict(pickle.loads(pickle.dumps(weights_of(SimpleNamespace(weights=listed.copy))))), listed)

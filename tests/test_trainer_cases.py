@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -29,9 +30,9 @@ def combinations(row, strength):
 def test_every_valid_pair_is_in_some_case_that_keeps_it():
     design, reached, cases = trainer.design(Settings()), set(), []
     for id in CLAUSES:
-        rows = list(Table(design, id).rows(2, f"0 {id}"))
+        rows = list(Table(design, id).needed_rows(2, f"0 {id}"))
         reached.update(*(combinations(row, 2) for row in rows))
-        cases += design.cases(id, 2, 0)
+        cases += [design.build(row, random.Random(0)) for row in rows]
     # A pair is valid if any clause's table completes it.
     tables = [Table(design, id) for id in CLAUSES]
     values = [(name, at) for name, feature in sorted(design.features.items()) for at in range(len(feature.values))]

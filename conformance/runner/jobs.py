@@ -31,7 +31,8 @@ _ARGUMENTS = [
 
 def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) -> Generator[Outcome, None, None]:
     """In the order in which they finish. Closing the iterator ends the jobs."""
-    clauses = sorted(clauses, key=lambda clause: not clause.on_ranks)  # the slow ones first, for an even finish
+    # The slow ones first, for an even finish.
+    clauses = sorted(clauses, key=lambda one: (not one.on_ranks, -sum(case.uses_folder for case in one.pinned)))
     context = multiprocessing.get_context("fork")  # this process has imported torch, and has computed nothing
     counter = context.Value("i", 0)
     jobs: dict[Any, Any] = {}

@@ -15,7 +15,7 @@ from ..ranks import hardware
 from ..subject import Subject, trusted
 from ..training.baseline import Course
 from ..training.seeds import seed_everything
-from ..training.trainers import weights_of
+from ..training.trainers import as_bytes, weights_of
 from . import batches, damage, models, recipes
 from .cases import Job, Save
 from .script import Moment
@@ -64,13 +64,13 @@ class Driver:
             if isinstance(event, Moment):
                 self._step(event, record)
                 continue
-            gathered(None)  # until all ranks have left an earlier save or load
+            barrier()  # until all ranks have left an earlier save or load
             if self.subject.rank == 0:
                 with trusted():
                     self.folder.mkdir(exist_ok=True)
                     if keeps_copy:
                         damage.copy(self.folder, self.folder.with_name("earlier"))
-            gathered(None)
+            barrier()
             self.trainer.save(self.folder)
         digests = gathered(_digest(record.course))
         if len(set(digests)) > 1:
@@ -105,11 +105,20 @@ class Driver:
 
 
 def gathered(value: Any) -> list[Any]:
-    """Over a group of the suite's own, which a stray collective of the trainer's cannot meet."""
     values = [value] * dist.get_world_size()
     if len(values) > 1:
-        dist.all_gather_object(values, value, group=hardware.subgroup(tuple(range(len(values))), "gloo"))
+        dist.all_gather_object(values, value, group=_own_group())
     return values
+
+
+def barrier() -> None:
+    if dist.get_world_size() > 1:
+        dist.all_reduce(torch.zeros(1), group=_own_group())
+
+
+def _own_group() -> Any:
+    """One that a stray collective of the trainer's cannot meet."""
+    return hardware.subgroup(tuple(range(dist.get_world_size())), "gloo")
 
 
 def _digest(course: Course) -> bytes:
@@ -117,5 +126,5 @@ def _digest(course: Course) -> bytes:
     for weights in course.values():
         for name in sorted(weights):
             digest.update(name.encode(errors="replace"))
-            digest.update(weights[name].contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(as_bytes(weights[name]))
     return digest.digest()

@@ -7,7 +7,7 @@ from ..errors import Inapplicable, Mismatch, settled
 from ..subject import Subject, trusted
 from . import damage, script
 from .cases import Job, Save
-from .driver import Driver, Record, gathered
+from .driver import Driver, Record, barrier, gathered
 from .script import Moment, Stage
 from .verdicts import Verdicts
 
@@ -98,7 +98,7 @@ def _resume_damaged(subject: Subject, case: Job, progress: Progress, stage: Stag
         if subject.rank == 0:
             with trusted():
                 damage.write(folder, ways[index][1])
-        gathered(None)
+        barrier()
         driver = Driver(subject, case, subject.stage, stage.resume.order)
         try:
             accepted = driver.loads(may_refuse=True)

@@ -71,13 +71,13 @@ class Runs(ExitStack):
         self.baseline = cache(self._baseline)
 
     def draw_batches(self, batch: Callable[[int], Any]) -> None:
-        with Workers[Any](1, self._device, self._timeout, grouped=True) as workers:
-            workers.create(lambda: batch)
-            for step in range(1, self.steps + 1):
-                try:
-                    (self.batches[step],) = workers.call(partial(draw, step=step))
-                except RankFailed as error:
-                    raise UsageError(f"batch({step}) failed: {describe(error.failure)}") from None
+        workers: Workers[Any] = self._shared(1)
+        workers.create(lambda: batch)
+        for step in range(1, self.steps + 1):
+            try:
+                (self.batches[step],) = workers.call(partial(draw, step=step))
+            except RankFailed as error:
+                raise UsageError(f"batch({step}) failed: {describe(error.failure)}") from None
 
     def isolate(self) -> None:
         """For a loop that keeps something in its process, where the next run would find it."""
@@ -111,10 +111,8 @@ class Runs(ExitStack):
             with self._workers(size, plan.restarted) as workers:
                 return self._train(workers, plan)
         used = size in self._kept
-        if not used:
-            self._kept[size] = self.enter_context(self._workers(size, restarted=False))
         try:
-            return self._train(self._kept[size], plan)
+            return self._train(self._shared(size), plan)
         except BrokeDown as error:
             self._kept.pop(size).close()
             if not used or error.kind == "hang":
@@ -122,6 +120,11 @@ class Runs(ExitStack):
         run = self.train(plan)  # a library may refuse to be set up twice in one process
         self.isolate()
         return run
+
+    def _shared(self, size: int) -> Workers[Rank]:
+        if size not in self._kept:
+            self._kept[size] = self.enter_context(self._workers(size, restarted=False))
+        return self._kept[size]
 
     def _workers(self, size: int, restarted: bool) -> Workers[Rank]:
         return Workers(size, self._device, self._timeout, restarted, grouped=True)
