@@ -11,13 +11,13 @@ from conformance.trainer.cases import Job, Op, Overflow, Resume, Save, Steps
 
 from .covering import Design, Feature, Row
 
-# `s` is a step, `!` a save and `|` a resume.
+# `s` is a step, `!` a save and `|` a resume. A lost schedule shows in the second step after one.
 _HISTORIES = {
-    "": "sssss",
+    "": "ssss",
     "at-start": "|ssss",
-    "early": "s|ssss",
-    "over-a-save": "s!ss|sss",
-    "twice": "ss|s|sss",
+    "early": "s|sss",
+    "over-a-save": "s!ss|ss",
+    "twice": "ss|s|ss",
 }
 # Which steps overflow. Every history has a fourth.
 _OVERFLOWS = {"": (), "first": (1,), "in-a-row": (2, 3), "apart": (1, 3)}
