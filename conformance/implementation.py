@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import namesakes, sources
+from . import namesakes, preloading, sources
 from .errors import UsageError
 
 PARTS = {
@@ -78,7 +78,8 @@ def claimed_parts(module: ModuleType) -> list[str]:
 @cache
 def loaded(spec: str, folder: str) -> sources.Loaded:
     """The first call must come before any check, since some register optimizers of their own."""
-    before, module = list(sys.modules), load(spec, folder)
+    preloading.require_success()
+    before, module = preloading.other_modules(), load(spec, folder)
     public = [getattr(module, name, None) for names in PARTS.values() for name in names]
     table = getattr(module, "functional_optim_map", None)
     public += table.values() if isinstance(table, Mapping) else ()

@@ -1,8 +1,9 @@
 """Certifies every bundled implementation with its known failures, and writes the matrix in docs/implementations.md.
 
-    tox -e implementations [-- --reports FOLDER --reuse]
+    tox -e implementations [-- --reports FOLDER --reuse NAME ...]
 
 Exits with 1, and leaves the page alone, unless every verdict is `certified` or `known-failures`.
+With names it certifies only those, and writes the matrix only if the folder has the certificates of all the others.
 """
 
 import argparse
@@ -20,6 +21,13 @@ GOOD_VERDICTS = ("certified", "known-failures")
 CELLS = {"passed": "pass", "known-failure": "**fail**", "not-run": "blocked"}
 # The gravest first.
 HARMS = {"wrong-numbers": "**wrong**", "lost-state": "**lost**", "raises": "raises", "not-offered": "not offered"}
+# What is slow to import. Fabric is not here, because it reads RANK on import.
+PRELOADS = {
+    "accelerate": "accelerate",
+    "megatron": "megatron.core",
+    # Its adapter sets variables that it reads on import.
+    **dict.fromkeys(["deepspeed", "deepspeed-zero2", "deepspeed-zero3"], "conformance.adapters.deepspeed"),
+}
 
 
 def names():
@@ -31,6 +39,7 @@ def certify(name, folder, jobs):
     known = ADAPTERS / "known_failures" / f"{name}.toml"
     command = [sys.executable, "-m", "conformance", "certify", "--impl", name, "--report", str(folder.resolve())]
     command += ["--known-failures", str(known)] if known.exists() else []
+    command += ["--preload", PRELOADS[name]] if name in PRELOADS else []
     command += ["--jobs", jobs] if jobs else []
     (folder / certificate.FILE).unlink(missing_ok=True)
     subprocess.run(command, cwd=ROOT, check=False)
@@ -97,18 +106,27 @@ def write(page, text):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help="certify only these (default: all)")
     add("--reports", type=Path, default=ROOT / "build" / "implementations", help="holds a folder for each name")
     add("--reuse", action="store_true", help="certify only those that have no certificate there yet")
     add("--page", type=Path, default=ROOT / "docs" / "implementations.md", help="where the matrix goes")
     add("--jobs", help="passed on to certify")
     args = parser.parse_args(arguments)
     folders = {name: args.reports / name for name in names()}
-    for name, folder in folders.items():
-        if not (args.reuse and (folder / certificate.FILE).exists()):
-            certify(name, folder, args.jobs)
-    objections = [f"{name}: {text}" for name, folder in folders.items() if (text := objection(name, folder))]
+    if unknown := [name for name in args.names if name not in folders]:
+        parser.error(f"{unknown[0]} is none of {', '.join(folders)}")
+    chosen = list(dict.fromkeys(args.names or folders))
+    for name in chosen:
+        if not (args.reuse and (folders[name] / certificate.FILE).exists()):
+            certify(name, folders[name], args.jobs)
+    objections = {name: text for name, folder in folders.items() if (text := objection(name, folder))}
+    if objections.keys() & chosen:
+        sys.exit("\n".join(f"{name}: {objections[name]}" for name in chosen if name in objections))
     if objections:
-        sys.exit("\n".join(objections))
+        print(
+            f"All {len(chosen)} ended as expected. The matrix is unchanged, as it also needs {', '.join(objections)}."
+        )
+        return
     write(args.page, matrix({name: certificate.read(folder) for name, folder in folders.items()}))
     print(f"All {len(folders)} ended as expected. The matrix is in {args.page}.")
 

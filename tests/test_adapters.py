@@ -1,11 +1,13 @@
 """The bundled adapters, their survey, and the adapter that the manual shows."""
 
+import json
+
 import pytest
 
-from conformance.implementation import ADAPTERS, bundled
+from conformance.implementation import ADAPTERS, PARTS, bundled
 
 from . import survey_implementations as survey
-from .conftest import ROOT
+from .conftest import ROOT, write
 
 EXAMPLE = ROOT / "examples" / "my_trainer.py"
 
@@ -44,3 +46,39 @@ def test_the_matrix_leads_with_silent_failures_and_shows_blocked_clauses():
         "| `b` | strict | blocked |",
         "| passed |  | 1 of 6 |",
     ]
+
+
+@pytest.fixture
+def surveyed(monkeypatch, tmp_path):
+    """Runs the survey with made-up certificates. Returns the names that it certified, and the page."""
+    page = write(tmp_path / "page.md", f"{survey.BEGIN}old\n{survey.END}")
+
+    def run(*names, verdict="certified"):
+        certified = []
+
+        def certify(name, folder, jobs):
+            certified.append(name)
+            found = {"format": 1, "verdict": verdict, "implementation": {"name": name}, "clauses": []}
+            found |= {"level": "strict", "parts": list(PARTS), "unclaimed_parts": [], "profile": "certify"}
+            write(folder / "certificate.json", json.dumps(found | {"versions": {"torch": "2"}, "device": "cpu"}))
+
+        monkeypatch.setattr(survey, "certify", certify)
+        survey.main([f"--reports={tmp_path}", f"--page={page}", *names])
+        return certified, page.read_text()
+
+    return run
+
+
+def test_a_survey_of_some_names_writes_the_matrix_only_with_all_certificates(surveyed):
+    *others, last = survey.names()
+    certified, page = surveyed(*others)
+    assert certified == others and "old" in page
+    certified, page = surveyed(last)
+    assert certified == [last] and "old" not in page
+
+
+def test_a_survey_of_some_names_fails_for_a_bad_verdict_or_name(surveyed):
+    with pytest.raises(SystemExit, match=r"^fabric: its verdict is failed[^\n]*$"):
+        surveyed("fabric", verdict="failed")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        surveyed("fabrik")

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--share-devices", action="store_true", help="let ranks share a card if there are too few")
     add("--shared-folder", type=Path, metavar="FOLDER", help="for checkpoints, under torchrun: one that all ranks see")
     add("--jobs", type=int, help=f"clauses side by side (default: one a core up to {_USUAL_JOBS}; 1 on a card)")
+    add("--preload", action="append", default=[], metavar="MODULE", help="import it once for all workers; repeatable")
     add("--known-failures", type=Path, metavar="FILE", help="a TOML file of clause ids, each with a reason")
     add_report_argument(parser)
 
@@ -70,6 +71,7 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None, machine
         world_sizes=sizes,
         most_ranks=most,
         jobs=1 if job_size else usual_jobs if args.jobs is None else args.jobs,
+        preload=tuple(args.preload),
         known_failures=args.known_failures,
         report=args.report,
         job_size=job_size,

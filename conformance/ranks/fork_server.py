@@ -15,6 +15,7 @@ import socket
 import sys
 from pathlib import Path
 
+from .. import preloading
 from . import processes
 
 # Without these, every rank pays seconds at its first DDP or optimizer.
@@ -29,13 +30,14 @@ PRELOADED = (
 preloaded = 0  # how many of the first modules in `sys.modules` came from the server
 
 
-def _preload() -> None:
+def _preload(users_modules: list[str]) -> None:
     global preloaded
     gc.disable()  # collections would take a quarter of the time
     for name in PRELOADED:
         importlib.import_module(name)
     preloaded = len(sys.modules)
     del sys.path[0]  # our own root
+    preloading.preload(users_modules)
     gc.freeze()  # collections in the workers would otherwise copy every page
     gc.enable()
 
@@ -105,13 +107,13 @@ def _kill(pid: int) -> None:
 
 
 def main() -> None:
-    _, _, folder, descriptor, mode = sys.argv
+    _, _, folder, descriptor, mode, *users_modules = sys.argv
     listener = socket.socket(fileno=int(descriptor))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the supervisor's is inherited
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         if mode == "eager" or sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-            _preload()
+            _preload(users_modules)
             serve(Path(folder), listener)
     finally:
         if select.select([sys.stdin], [], [], 0)[0]:  # otherwise the owner lives, and may want the log

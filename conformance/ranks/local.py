@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Sequence
 from multiprocessing.connection import Client
 from pathlib import Path
 from weakref import WeakSet
@@ -33,22 +34,23 @@ class LocalLauncher:
     """Owns two fork servers. Processes forked from its owner may use it too.
 
     With `first_rank`, only that rank's server imports torch at once. The other waits until a worker is asked of it.
+    Both also import the modules in `preload`.
     """
 
-    def __init__(self, first_rank: int | None = None) -> None:
+    def __init__(self, first_rank: int | None = None, preload: Sequence[str] = ()) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
         self.environment = environment.inherited()
         self._workers: WeakSet[LocalWorker] = WeakSet()
         self._owner = os.getpid()
         eager = _HASH_SEEDS if first_rank is None else [_HASH_SEEDS[first_rank % 2]]
-        self._servers = [self._server(seed, lazy=seed not in eager) for seed in _HASH_SEEDS]
+        self._servers = [self._server(seed, preload, lazy=seed not in eager) for seed in _HASH_SEEDS]
 
-    def _server(self, seed: int, lazy: bool) -> subprocess.Popen[bytes]:
+    def _server(self, seed: int, preload: Sequence[str], lazy: bool) -> subprocess.Popen[bytes]:
         with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("a") as log:
             with contextlib.chdir(self.folder):  # a socket's path may be only about 100 bytes long
                 listener.bind(f"{seed}.socket")
             listener.listen(64)
-            arguments = [ROOT, self.folder, listener.fileno(), "lazy" if lazy else "eager"]
+            arguments = [ROOT, self.folder, listener.fileno(), "lazy" if lazy else "eager", *preload]
             return subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
                 bufsize=0,

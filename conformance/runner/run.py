@@ -175,6 +175,7 @@ class Run:
             "checkpoints_on_one_machine": self._checkpoint_ranks(),
             "versions": _versions(),
             "distributions": distributions.versions(self.sources),
+            "preloaded": list(settings.preload),
             "started": self.started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self.clock, 1),
             "narrowed": self._narrowed(),

@@ -30,6 +30,7 @@ class Settings:
     world_sizes: tuple[int, ...] = USUAL_WORLD_SIZES
     most_ranks: int = LARGEST_NEEDED
     jobs: int = 1
+    preload: tuple[str, ...] = ()
     known_failures: Path | None = None
     report: Path = Path("torchcert-report")
     job_size: int | None = None  # of a torchrun job, whose ranks may be on several machines
@@ -43,6 +44,9 @@ class Settings:
             limits.require_choice("a part", part, PARTS)
         for glob in self.only:
             limits.require_text("a glob of only", glob)
+        for module in self.preload:
+            if not all(map(str.isidentifier, module.split("."))):
+                raise UsageError(f"preload takes the name of a module, as megatron.core, not {module!r}")
         limits.require_choice("level", self.level, LEVELS)
         limits.require_choice("profile", self.profile, PROFILES)
         limits.require_count("seed", self.seed, -(2**63), 2**63 - 1)
