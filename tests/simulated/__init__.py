@@ -1,0 +1,1 @@
+"""A simulated accelerator, `sim`, on which the suite's device code runs without a GPU. See docs/gpu.md."""

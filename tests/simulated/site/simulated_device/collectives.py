@@ -1,0 +1,58 @@
+"""The backend `simccl`, which like NCCL takes only dense tensors on a card. Gloo does its work, on the same memory."""
+
+import warnings
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+_c10d = torch.library.Library("c10d", "IMPL")
+_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+
+
+def install():
+    dist.Backend.register_backend("simccl", dist.ProcessGroupGloo, devices=["sim"])
+    dist.Backend.backend_capability["gloo"].append("sim")  # as it takes CUDA tensors
+    for operator in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
+        namespace, _, name = operator.partition("::")
+        if namespace == "c10d":
+            kernel = partial(_run, name, torch.library.get_kernel(operator, "PrivateUse1"))
+            with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+                _c10d.impl(name, kernel, "PrivateUse1", with_keyset=True)
+    _c10d.impl("allreduce_", _reduce_sparse, "SparsePrivateUse1")
+
+
+@torch._disable_dynamo
+def _run(name, original, keys, *arguments):
+    result = original.call_boxed(keys, *_on_host(arguments))
+    if name in _POINT_TO_POINT or result is None:  # to wait here would deadlock two ranks that both send first
+        return result
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+    return (arguments[0], _finished(arguments[0])) if isinstance(result, tuple) else _finished(arguments[0])
+
+
+@torch._disable_dynamo
+def _reduce_sparse(tensors, *arguments):
+    """Through the group's backend for the CPU, which only gloo has."""
+    aliases, work = torch.ops.c10d.allreduce_(_on_host(tensors), *arguments)
+    dist.Work.unbox(work).wait()
+    for tensor, alias in zip(tensors, aliases, strict=True):
+        tensor.copy_(alias)
+    return tensors, _finished(tensors)
+
+
+def _finished(outputs):
+    """Gloo's own work would hand the CPU's aliases to the caller."""
+    future = torch.futures.Future()
+    future.set_result(outputs)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def _on_host(value):
+    if isinstance(value, list | tuple):
+        return [_on_host(item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.device.type != "sim":
+        raise ValueError(f"the tensors of one collective must all be on a card, and one is on {value.device}")
+    return torch.ops.sim.host_alias(value.detach())
