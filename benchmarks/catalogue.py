@@ -40,7 +40,7 @@ WORKLOADS = (
     Workload("named.load.1000", _NAMED, "named:load", (1_000,), PYTORCH, rounds=18),
     Workload("named.load.10000", _NAMED, "named:load", (10_000,), PYTORCH, 1 / 5, _NO_SECOND_COPY, rounds=6),
     Workload("named.load.growth", _NAMED, "named:load_growth", (), LINEAR, _CLOSE_TO_LINEAR, _NO_SECOND_COPY, rounds=6),
-    Workload("named.save.10000", _NAMED, "named:save", (10_000,), PYTORCH, memory_target=0, rounds=18),
+    Workload("named.save.10000", _NAMED, "named:save", (10_000,), PYTORCH, 1.05, 0, rounds=18),
     Workload("named.save.growth", _NAMED, "named:save_growth", (), LINEAR, _CLOSE_TO_LINEAR, 0, rounds=12),
     *(
         Workload(f"functional.{name.lower()}", "functional", "functional:step", (name,), PYTORCH, 1.05)

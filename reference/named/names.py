@@ -18,9 +18,13 @@ class Names:
             if self.parameters.setdefault(name, parameter) is not parameter:
                 raise ValueError(f"two parameters are named {name!r}: give each a name of its own")
             self.first.setdefault(parameter, name)
+        self.by_id = {id(parameter): name for parameter, name in self.first.items()}  # a tensor's own hash is slow
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Names, (self.parameters,)  # the parameters of a copy have other ids
 
     def of(self, group: Group) -> list[str]:
-        return sorted(self.first[parameter] for parameter in group["params"])
+        return sorted([self.by_id[id(parameter)] for parameter in group["params"]])
 
     def identity(self, names: Iterable[str]) -> frozenset[str]:
         """What identifies a group of these names, whichever alias each of them is."""

@@ -108,13 +108,18 @@ class NamedOptimizer(Optimizer):
             hook(self)
 
     def _by_name(self) -> dict[str, Any]:
-        names = self._names.first
-        if strays := [key for key in self.state if key not in names]:
-            raise ValueError(f"the wrapped optimizer keeps state under {strays[0]!r}, which is no named parameter")
-        return {
-            "state": {names[parameter]: dict(state) for parameter, state in self.state.items() if state},
-            "param_groups": [copy.deepcopy({**group, "params": self._names.of(group)}) for group in self.param_groups],
-        }
+        names = self._names.by_id
+        try:
+            states = {names[id(parameter)]: {**state} for parameter, state in self.state.items() if state}
+        except KeyError:
+            stray = next(key for key in self.state if id(key) not in names)
+            raise ValueError(
+                f"the wrapped optimizer keeps state under {stray!r}, which is no named parameter"
+            ) from None
+        return {"state": states, "param_groups": [self._saved(group) for group in self.param_groups]}
+
+    def _saved(self, group: Group) -> Group:
+        return copy.deepcopy({**group, "params": []}) | {"params": self._names.of(group)}
 
     def _through_hooks(self, kind: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
         for hook in _torch_private.hooks(self, kind):
