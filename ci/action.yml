@@ -17,8 +17,8 @@ inputs:
     description: The interpreter that has torch and the implementation's dependencies.
     default: python
   artifact:
-    description: The name under which the report is uploaded.
-    default: torchcert-report
+    description: The name under which the report is uploaded. Give one to each use, if a job has several.
+    default: torchcert-report-${{ github.job }}-${{ strategy.job-index }}
 runs:
   using: composite
   steps:
@@ -26,7 +26,10 @@ runs:
       shell: bash
       env:
         PYTHON: ${{ inputs.python }}
-      run: '"$PYTHON" -m pip install "$GITHUB_ACTION_PATH/.."'
+      # With the runner's torch pinned, pip fails where it would otherwise replace it.
+      run: |
+        "$PYTHON" -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' > "$RUNNER_TEMP/torch.txt"
+        "$PYTHON" -m pip install -c "$RUNNER_TEMP/torch.txt" "$GITHUB_ACTION_PATH/.."
     - name: Certify
       shell: bash
       env:
@@ -44,7 +47,7 @@ runs:
         "$PYTHON" "$GITHUB_ACTION_PATH/gate.py" "${arguments[@]}" --report "$RUNNER_TEMP/torchcert-report"
     - name: Upload the report
       if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: ${{ inputs.artifact }}
         path: ${{ runner.temp }}/torchcert-report

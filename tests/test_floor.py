@@ -130,6 +130,7 @@ def test_every_report_shows_the_counts(lacking, capsys, tmp_path):
     first, second = ElementTree.fromstring(junit.render(result)).iter("testcase")
     assert first.find("properties/property[@name='rewritten']").get("value") == "1"
     assert HOOK in second.find("skipped").get("message")
+    assert second.find("skipped").text == second.find("skipped").get("message")
 
 
 def test_a_reproducer_and_clause_tests_do_not_call_it_passed(lacking, monkeypatch, tmp_path):

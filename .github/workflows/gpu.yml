@@ -11,8 +11,8 @@ jobs:
     runs-on: [self-hosted, gpu]
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: python -m pip install -c ci/constraints.txt torch

@@ -12,15 +12,17 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [coverage, deep, faults, implementations]
+        environment: [coverage, deep, faults, simulated, implementations]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: python ci/run_tox.py -e ${{ matrix.environment }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: failure()
         with:
           name: report-${{ matrix.environment }}
-          path: torchcert-report
+          path: |
+            torchcert-report
+            device-results

@@ -20,8 +20,8 @@ jobs:
     env:
       TORCHCERT_TORCH: ${{ matrix.torch }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run

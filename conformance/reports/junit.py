@@ -21,18 +21,19 @@ def render(certificate: Certificate) -> str:
             failure = SubElement(case, "failure", type=gravest["kind"], message=gravest["message"])
             failure.text = terminal.describe(clause)
         elif clause.get("stale"):
-            SubElement(case, "failure", type="stale", message=wording.STALE)
+            _explain(case, "failure", wording.STALE, type="stale")
         elif clause["status"] == "known-failure":
-            SubElement(case, "skipped", message=f"known failure: {clause['known_failure']}")
+            _explain(case, "skipped", f"known failure: {clause['known_failure']}")
         elif clause["status"] == "not-run":
-            SubElement(
-                case, "skipped" if excused(clause, certificate["clauses"]) else "error", message=clause["reason"]
-            )
+            _explain(case, "skipped" if excused(clause, certificate["clauses"]) else "error", clause["reason"])
     if certificate["incomplete"]:  # so that a reader of this file alone never sees green
-        SubElement(
-            SubElement(suite, "testcase", classname="torchcert", name="run"), "error", message=certificate["incomplete"]
-        )
+        _explain(SubElement(suite, "testcase", classname="torchcert", name="run"), "error", certificate["incomplete"])
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(list(suite.iter(tag)))))
     indent(root)
     return tostring(root, encoding="unicode", xml_declaration=True)
+
+
+def _explain(case: Element, tag: str, reason: str, **attributes: str) -> None:
+    """Some CI systems show the attribute, and others only the text."""
+    SubElement(case, tag, attributes, message=reason).text = reason
