@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .errors import CannotRun, Inapplicable, Mismatch
+from .ranks import hardware
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ def in_one_buffer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 @contextmanager
 def trusted() -> Iterator[None]:
     """Marks work that involves no implementation. An error in it is never held against one."""
+    hardware.finish()  # a card reports errors late, and those from before are the implementation's
     try:
         yield
+        hardware.finish()
     except (Inapplicable, CannotRun, Mismatch):
         raise
     except Exception as error:

@@ -13,7 +13,7 @@ import torch
 from conformance import implementation, sources
 from conformance.clause import Clause
 from conformance.errors import CannotRun, UsageError
-from conformance.ranks import Worlds
+from conformance.ranks import Worlds, devices, fork_server
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
 from conformance.reports import terminal, wording
@@ -35,10 +35,13 @@ def clause_tests(
     profile: str = "certify",
     seed: int = 0,
     device: str = "cpu",
+    share_devices: bool = False,
     timeout: float | None = None,
     known_failures: str | Path | None = None,
 ) -> Callable[[Clause], None]:
     """A test for each clause id: `test_conformance = clause_tests("my_impl.py")`. Options are those of `certify`."""
+    if fork_server.preloaded:  # a check's worker imports the test module for its functions, and runs no tests
+        return lambda clause: None
     listed = None if known_failures is None else Path(_path("known_failures", known_failures))
     settings = Settings(
         impl=implementation.absolute(_path("impl", impl)),
@@ -49,7 +52,7 @@ def clause_tests(
         profile=profile,
         seed=seed,
         timeout=timeout,
-        placement=Placement(device),
+        placement=Placement(device, shared=share_devices),
         known_failures=listed,
     )
     known = read_all(listed, torch.__version__) if listed else {}
@@ -66,7 +69,8 @@ def clause_tests(
         """Its workers are kept from test to test, for as long as the environment stays the same."""
         if not runners or runners[0].worlds.launcher is not shared_launcher():
             close()
-            worlds = Worlds(shared_launcher(), settings.placement)
+            ranks = settings.most_ranks if any(clause.on_ranks for clause in clauses) else 1
+            worlds = Worlds(shared_launcher(), devices.usable(shared_launcher(), settings.placement, ranks))
             runners.append(ClauseRunner(worlds, settings, partial(generated_cases, settings=settings)))
         return runners[0]
 

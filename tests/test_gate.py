@@ -1,14 +1,17 @@
 """Devices and the gate. No test here has a GPU: the decisions are tested on described machines."""
 
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from conformance import catalogue
 from conformance.errors import CannotRun, UsageError
 from conformance.ranks import devices
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
+from torchcert import clause_tests
 
 from .conftest import ROOT, run
 
@@ -16,7 +19,7 @@ GATE = [sys.executable, ROOT / "ci" / "gate.py", "--impl=reference", "--part=fun
 
 
 def machine(cards, host="a"):
-    described = [{"name": "Card", "id": f"{host}{index}"} for index in range(cards)]
+    described = [{"name": "Card", "id": f"{host}{index}", "simulated": False} for index in range(cards)]
     return {"host": host, "cards": described, "backend": "nccl", "backends": {"nccl": True, "mpi": False}, "torch": "2"}
 
 
@@ -63,6 +66,15 @@ def test_the_gate_is_red_without_a_gpu(tmp_path):
     assert (result.code, result.certificate["verdict"]) == (3, "incomplete")
     assert {clause["status"] for clause in result.clauses.values()} == {"not-run"}
     assert "finds no cuda device" in (tmp_path / "summary.md").read_text()
+    errors = list(ElementTree.parse(result.report / "junit.xml").iter("error"))
+    assert all(error.text for error in errors)
+    assert "finds no cuda device" in errors[-1].text
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_clause_tests_say_that_there_is_no_gpu():
+    with pytest.raises(CannotRun, match="finds no cuda device"):
+        clause_tests("reference", only="named.step", device="cuda")(catalogue.CLAUSES["named.step"])
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 3), (["--allow-partial"], 0)])

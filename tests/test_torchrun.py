@@ -6,18 +6,20 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from .conftest import processes_in, write
 
 
-def job(folder, *options, ranks=(1, 1)):
-    with socket.create_server(("127.0.0.1", 0)) as free:
+def job(folder, *options, ranks=(1, 1), address="127.0.0.1"):
+    with socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET) as free:
         port = free.getsockname()[1]
     torchrun = [
         sys.executable,
         "-m",
         "torch.distributed.run",
         "--nnodes=2",
-        "--master-addr=127.0.0.1",
+        f"--master-addr={address}",
         f"--master-port={port}",
     ]
     agents = [
@@ -46,6 +48,15 @@ def test_the_jobs_size_caps_the_run(tmp_path):
     assert [id for id, clause in clauses.items() if clause["status"] != "passed"] == ["replicate.tensor-parallel"]
     assert (clauses["trainer.reorder"]["world_sizes"], certificate["checkpoints_on_one_machine"]) == ([2], 2)
     assert processes_in(tmp_path) == []
+
+
+def test_the_master_address_may_be_ipv6(tmp_path):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    codes, _, clauses = job(tmp_path, "--profile=quick", "--only=replicate.device-id.none", address="::1")
+    assert (codes, clauses["replicate.device-id.none"]["status"]) == ([0, 0], "passed")
 
 
 def test_a_hang_and_a_crash_on_the_other_machine_fail_the_job(tmp_path):

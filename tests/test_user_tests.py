@@ -1,6 +1,11 @@
 """The clauses in a user's own pytest run."""
 
+import os
 import sys
+from pathlib import Path
+
+from conformance.ranks import run_on_ranks
+from torchcert import clause_tests
 
 from .conftest import run, write
 
@@ -21,3 +26,11 @@ def test_one_line_gives_a_test_for_each_clause(tmp_path):
     assert "stepped once" in output
     assert "Warning" not in output
     assert "remove the entry" in output
+
+
+def test_a_worker_that_imports_the_test_module_starts_no_processes_of_its_own():
+    def children_after_import():
+        clause_tests("reference")
+        return Path(f"/proc/self/task/{os.getpid()}/children").read_text()
+
+    assert run_on_ranks(children_after_import, world_size=1) == [""]

@@ -33,6 +33,7 @@ def check_model(
     steps: int = 3,
     device: str = "cpu",
     *,
+    share_devices: bool = False,
     ddp_options: Mapping[str, Any] | None = None,
     timeout: float = 120,
     compute_dtype: "dtype | str | None" = None,
@@ -65,7 +66,7 @@ def check_model(
             job = Job(
                 build_model, build_batch, loss, wrap, options, Path(folder), *dtypes, backward, gradient, zero_grad
             )
-            remarks = _Check(job, world_size, steps, device, timeout).run()
+            remarks = _Check(job, world_size, steps, device, share_devices, timeout).run()
     for remark in remarks:
         warn(remark)
 
@@ -78,6 +79,7 @@ class _Check:
     world_size: int
     steps: int
     device: str
+    share_devices: bool
     timeout: float
 
     def run(self) -> list[str]:
@@ -145,7 +147,7 @@ class _Check:
 
     @contextmanager
     def _start(self, run: str) -> Iterator[Workers[Any]]:
-        with Workers[Any](self.world_size, self.device, self.timeout) as workers:
+        with Workers[Any](self.world_size, self.device, self.timeout, share_devices=self.share_devices) as workers:
             workers.create(partial(_create, run, self.job))
             _trusted(workers, "setting up", methodcaller("build"))
             yield workers

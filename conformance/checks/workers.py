@@ -3,13 +3,13 @@
 import pickle
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, Self, TypeVar
 
 from .. import limits
-from ..errors import CannotRun, Failure, RankFailed, UsageError
+from ..errors import Failure, RankFailed, UsageError
 from ..implementation import ROOT
-from ..ranks import sending
+from ..ranks import devices, sending
 from ..ranks.launcher import Placement
 from ..ranks.world import World, shared_launcher
 from . import patches
@@ -21,18 +21,26 @@ _LOADING_SECONDS = 300  # a short timeout is meant for steps, and must not cut o
 # A frame of ours, or of the import system, with its line of source. It tells the user nothing.
 _OWN_FRAME = re.compile(rf"^({re.escape(str(ROOT / 'conformance'))}|\S*/importlib)/.*\n?(  .*\n?)?", re.MULTILINE)
 _held: Any = None
+_usable = lru_cache(maxsize=16)(devices.usable)  # it starts processes on the cards, which takes seconds
 
 
 class Workers(Generic[Held]):
     """`restarted` workers hash strings differently from others. With `grouped`, one rank has a process group too."""
 
-    def __init__(self, size: int, device: str, timeout: float, restarted: bool = False, grouped: bool = False) -> None:
+    def __init__(
+        self,
+        size: int,
+        device: str,
+        timeout: float,
+        restarted: bool = False,
+        grouped: bool = False,
+        share_devices: bool = False,
+    ) -> None:
         limits.require_count("world_size", size, 1, limits.MOST_RANKS)
         limits.require_timeout("timeout", timeout)
         self._size, self._timeout = size, timeout
-        self._world = World(shared_launcher(), Placement(str(device)), restarted, grouped)
-        if str(device) != "cpu" and (cards := len(self._world.survey()[0]["cards"])) < size:
-            raise CannotRun(f"this needs {size} {device} device(s), and the machine has {cards}")
+        placement = _usable(shared_launcher(), Placement(str(device), shared=bool(share_devices)), size)
+        self._world = World(shared_launcher(), placement, restarted, grouped)
 
     def create(self, build: Callable[[], Held]) -> None:
         """Build the object on each rank. The user's modules are imported here."""

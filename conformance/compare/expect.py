@@ -74,7 +74,7 @@ def snapshot(value: Any) -> Any:
 
 
 def same(what: str, actual: Any, expected: Any) -> None:
-    """Equal to the last bit, and of the same types and dtypes, through any nesting."""
+    """Equal to the last bit, and of the same types, dtypes and devices, through any nesting."""
     tally.compared()
     if isinstance(expected, ShardedTensor | DTensor) or isinstance(actual, ShardedTensor | DTensor):
         same(what, snapshot(actual), snapshot(expected))
@@ -100,14 +100,14 @@ def differs(what: str, actual: object, expected: object, remark: str = "") -> Mi
 
 def same_form(what: str, actual: Tensor, expected: Tensor) -> None:
     tally.compared()
-    for trait in ("shape", "dtype", "layout"):
+    for trait in ("shape", "dtype", "layout", "device"):
         if getattr(actual, trait) != getattr(expected, trait):
             raise differs(f"the {trait} of {what}", getattr(actual, trait), getattr(expected, trait))
 
 
 def _same_tensor(what: str, actual: Tensor, expected: Tensor) -> None:
     same_form(what, actual, expected)
-    actual, expected = actual.detach().to_dense(), expected.detach().to_dense().to(actual.device)
+    actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
     if not torch.equal(actual, expected):
         wrong = (actual != expected) & ~(actual.isnan() & expected.isnan())
         if wrong.any():

@@ -14,6 +14,21 @@ from . import World
 from .launcher import Launcher, Placement
 
 
+def settle(
+    launcher: Launcher, wanted: Placement, ranks: int, one_machine: bool = True
+) -> tuple[Placement, dict[str, Any]]:
+    """Survey the hardware, place `ranks` on it and see them connect. Returns what `place` does."""
+    world = World(launcher, wanted)
+    placement, facts = place(wanted, world.survey() * ranks if one_machine else world.survey(range(ranks)))
+    probed = ranks if placement.shared else min(ranks, 2)  # the first two may have a card each
+    return connectable(launcher, placement, probed, may_fall_back=not wanted.backend), facts
+
+
+def usable(launcher: Launcher, wanted: Placement, ranks: int) -> Placement:
+    """For local ranks outside `certify`, which on the CPU need no survey."""
+    return wanted if wanted.device == "cpu" else settle(launcher, wanted, ranks)[0]
+
+
 def place(wanted: Placement, machines: list[dict[str, Any]]) -> tuple[Placement, dict[str, Any]]:
     """`machines` has one survey for each rank. Returns the placement, and what the certificate says about it."""
     backend = wanted.backend or machines[0]["backend"]
@@ -21,23 +36,23 @@ def place(wanted: Placement, machines: list[dict[str, Any]]) -> tuple[Placement,
     if wanted.backend and wanted.backend not in backends:
         raise UsageError(f"torch knows no backend {backend!r}, only {', '.join(backends)}")
     ranks_by_host = Counter(machine["host"] for machine in machines)
-    cards = {
-        card["id"]: card["name"] for machine in machines for card in machine["cards"][: ranks_by_host[machine["host"]]]
-    }
+    cards = {card["id"]: card for machine in machines for card in machine["cards"][: ranks_by_host[machine["host"]]]}
     shared = wanted.device != "cpu" and len(cards) < len(machines)
     if wanted.device != "cpu" and not all(machine["cards"] for machine in machines):
         raise CannotRun(f"torch {machines[0]['torch']} finds no {wanted.device} device")
     if shared and not wanted.shared:
         raise CannotRun(
             f"{len(machines)} ranks need a {wanted.device} device each, and there are {len(cards)}: "
-            "pass --share-devices to let ranks share one, or a smaller --world-size"
+            "pass --share-devices (in Python, share_devices=True) to let ranks share one, or a smaller world size"
         )
     if not backends.get(backend):
         raise CannotRun(f"this build of torch has no backend {backend} for {wanted.device}")
+    simulated = sum(card["simulated"] for card in cards.values())
     facts = {
         "machines": len(ranks_by_host),
-        "physical_devices": len(cards),
-        "device_names": sorted(set(cards.values())),
+        "physical_devices": len(cards) - simulated,
+        "simulated_devices": simulated,
+        "device_names": sorted({card["name"] for card in cards.values()}),
         "ranks_shared_devices": shared,
     }
     return Placement(wanted.device, backend, shared), facts

@@ -27,6 +27,12 @@ def current_device() -> torch.device:
     return _device
 
 
+def finish() -> None:
+    """Wait for the card. Its kernels run behind the program, so only then do their errors show."""
+    if _device.type != "cpu":
+        torch.accelerator.synchronize(_device)
+
+
 def survey(device_type: str) -> dict[str, Any]:
     """What this machine offers for a device type. `cards` is empty for the CPU, and where there is none."""
     try:
@@ -49,9 +55,14 @@ def survey(device_type: str) -> dict[str, Any]:
     }
 
 
-def _card(kind: torch.device, index: int) -> dict[str, str]:
+def _card(kind: torch.device, index: int) -> dict[str, Any]:
     properties = torch.get_device_module(kind).get_device_properties(index)
-    return {"name": properties.name, "id": str(getattr(properties, "uuid", f"{socket.gethostname()}:{index}"))}
+    return {
+        "name": properties.name,
+        "id": str(getattr(properties, "uuid", f"{socket.gethostname()}:{index}")),
+        "bytes": getattr(properties, "total_memory", 0),
+        "simulated": getattr(properties, "simulated", False),
+    }
 
 
 def host_store(address: str) -> int:
@@ -98,9 +109,9 @@ def keep_group() -> None:
 def can_rejoin() -> bool:
     """Whether the workers can form a new group, after a failure that may have left collectives half done.
 
-    DTensor caches meshes for good, and would use the old groups. NCCL may block for ever in leaving one.
+    DTensor caches meshes for good, and would use the old groups.
     """
-    return _device.type == "cpu" and not _kept and not any(type(one) is DeviceMesh for one in gc.get_objects())
+    return not _kept and not any(type(one) is DeviceMesh for one in gc.get_objects())
 
 
 def join(placement: Placement, meeting: Rendezvous, rank: int, size: int) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CannotRun, Failure, Inapplicable, Mismatch, UsageError, is_settled
-from . import hardware  # noqa: F401  (imported before the fork)
+from . import hardware
 
 _PULSE_SECONDS = 0.5
 _IDLE_SHARE = 0.02
@@ -51,7 +51,9 @@ def serve(folder: Path, descriptor: int) -> None:
 def _perform(task: bytes) -> bytes:
     reply: tuple[str, Any]
     try:
-        return pickle.dumps(("returned", pickle.loads(task)()))
+        returned = pickle.loads(task)()
+        hardware.finish()  # or the next task would get this one's error
+        return pickle.dumps(("returned", returned))
     except (Inapplicable, CannotRun, UsageError) as error:
         reply = ("raised", type(error)(str(error)))
     except Mismatch as error:

@@ -39,6 +39,7 @@ class World:
         self._restarted, self._grouped = restarted, grouped
         self._workers: dict[int, Worker] = {}
         self._joined = False
+        self._raised = False
         self._tasks = 0
         self._prepared = b""
 
@@ -75,6 +76,10 @@ class World:
             except RankFailed as error:
                 raise CannotRun(f"the hardware could not be examined: {error}") from None
 
+    @property
+    def processes(self) -> int:
+        return len(self._workers)
+
     def pause(self, paused: bool) -> None:
         for worker in self._workers.values():
             worker.pause(paused)
@@ -97,7 +102,7 @@ class World:
 
     def _assemble(self, size: int, prepare: Callable[[], object] | None) -> None:
         ranks = range(size)
-        if len(self._workers) != size or not (self._joined or self._can_rejoin()):
+        if len(self._workers) != size or not self._can_go_on():
             self._start(ranks)
             address, machines = self.launcher.address(), [self.launcher.machine(rank) for rank in ranks]
             (port,) = self._set_up({0: partial(_hardware, "host_store", address)})
@@ -111,8 +116,21 @@ class World:
             self._set_up({rank: partial(join, rank, size) for rank in ranks})
         self._joined = True
 
-    def _can_rejoin(self) -> bool:
-        return all(self._set_up(dict.fromkeys(self._workers, partial(_hardware, "can_rejoin"))))
+    def _can_go_on(self) -> bool:
+        if self.placement.device == "cpu":
+            return self._joined or all(self._ask_all("can_rejoin"))
+        if not self._joined:  # NCCL may block for ever in leaving a group
+            return False
+        if self._raised:
+            self._raised = False
+            try:
+                self._ask_all("finish")
+            except RankFailed:  # after a kernel has failed, CUDA fails every later call of the process
+                return False
+        return True
+
+    def _ask_all(self, name: str) -> list[Any]:
+        return self._set_up(dict.fromkeys(self._workers, partial(_hardware, name)))
 
     def _set_up(self, functions: dict[int, Callable[[], object]]) -> list[Any]:
         return self._supervise({rank: pickle.dumps(function) for rank, function in functions.items()}, _SETUP_SECONDS)
@@ -125,6 +143,7 @@ class World:
         if len(replies) == len(tasks) and all(status == "returned" for status, _ in replies.values()):
             return [replies[rank][1] for rank in tasks]
 
+        self._raised = True
         silent = [rank for rank in tasks if rank not in replies]
         dead = [rank for rank, (status, _) in sorted(replies.items()) if status == "died"]
         troubled = [(rank, what) for rank, (status, what) in sorted(replies.items()) if status in ("failed", "raised")]
@@ -175,7 +194,7 @@ class World:
 
     def _end(self) -> dict[int, Remains]:
         workers, self._workers = self._workers, {}
-        self._joined, self._prepared, self._tasks = False, b"", 0
+        self._joined, self._raised, self._prepared, self._tasks = False, False, b"", 0
         remains, lost = {}, None
         for rank, worker in workers.items():
             try:

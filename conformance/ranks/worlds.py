@@ -1,7 +1,11 @@
 """The worlds on which one runner runs cases of changing sizes."""
 
+from functools import cached_property
+
 from .launcher import Launcher, Placement
 from .world import World
+
+_BYTES_PER_WORKER = 2 << 30  # a generous allowance for a CUDA context, the kernels that it loads, and NCCL
 
 
 class Worlds:
@@ -17,14 +21,27 @@ class Worlds:
 
     def of(self, size: int, restarted: bool = False) -> World:
         key = (size, restarted)
-        if key not in self._worlds:
-            self._worlds[key] = World(self.launcher, self._placement, restarted=restarted)
+        world = self._worlds.pop(key, None) or World(self.launcher, self._placement, restarted=restarted)
+        if self._placement.shared and self._placement.device != "cpu":
+            self._make_room(size)
+        self._worlds[key] = world  # last, as the one most recently used
         if key != self._awake and self._placement.device == "cpu":  # NCCL's watchdog takes a pause for a hang
             if self._awake is not None:
                 self._worlds[self._awake].pause(True)
-            self._worlds[key].pause(False)
+            world.pause(False)
         self._awake = key
-        return self._worlds[key]
+        return world
+
+    def _make_room(self, size: int) -> None:
+        for world in self._worlds.values():
+            if size + sum(other.processes for other in self._worlds.values()) > self._room:
+                world.close()
+
+    @cached_property
+    def _room(self) -> int:
+        """How many workers the first card may hold."""
+        (machine,) = World(self.launcher, self._placement).survey()
+        return machine["cards"][0]["bytes"] // _BYTES_PER_WORKER
 
     def keep_only(self, size: int) -> None:
         """Free the memory of all other workers."""

@@ -13,8 +13,9 @@ STALE = "it is listed as a known failure, but passed all of its cases: remove th
 def verdict_line(certificate: Certificate) -> str:
     sizes, hardware = ", ".join(map(str, certificate["world_sizes"])), certificate["hardware"]
     device = certificate["device"]
-    if hardware.get("physical_devices"):
-        device += f" ({hardware['physical_devices']} physical{', shared by ranks' * hardware['ranks_shared_devices']})"
+    for kind in ("physical", "simulated"):
+        if count := hardware.get(f"{kind}_devices"):
+            device += f" ({count} {kind}{', shared by ranks' * hardware['ranks_shared_devices']})"
     facts = [
         certificate["implementation"]["name"],
         f"level {certificate['level']}",

@@ -16,7 +16,7 @@ import torch
 from .. import __version__, catalogue, implementation, reproducer, sources
 from ..clause import Clause
 from ..errors import CannotRun, UsageError
-from ..ranks import World, devices
+from ..ranks import devices
 from ..ranks.launcher import Launcher
 from ..reports import folder, terminal
 from ..verdict import certificate, known_failures
@@ -103,11 +103,7 @@ class Run:
             raise UsageError(f"every chosen case needs more than {settings.most_ranks} ranks")
         # Generated cases may need the largest world even where no pinned one does.
         ranks = settings.most_ranks if cases else 1
-        world = World(self.launcher, settings.placement)
-        machines = world.survey(range(ranks)) if self.job_size else world.survey() * ranks
-        placement, self.hardware = devices.place(settings.placement, machines)
-        probed = ranks if placement.shared else min(ranks, 2)  # the first two may have a card each
-        placement = devices.connectable(self.launcher, placement, probed, not settings.placement.backend)
+        placement, self.hardware = devices.settle(self.launcher, settings.placement, ranks, not self.job_size)
         self.settings = dataclasses.replace(settings, placement=placement)
         if self.job_size and settings.shared_folder:
             devices.require_shared(self.launcher, settings.shared_folder, ranks)
@@ -137,6 +133,8 @@ class Run:
         settings, ways = self.settings, []
         if self.clauses and (skipped := len(catalogue.select(settings.parts, settings.level)) - len(self.clauses)):
             ways.append(f"--only left out {skipped} clauses")
+        if self.hardware.get("simulated_devices"):
+            ways.append("the device was simulated, so no real kernels, streams or communication library were checked")
         if settings.profile == "quick":
             ways.append("the profile quick left out the generated cases")
         if any(clause.on_ranks for clause in self.clauses):

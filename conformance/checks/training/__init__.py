@@ -27,6 +27,7 @@ def check_training(
     micro_batches: Iterable[int] = (1, 2),
     only: Iterable[str] | None = None,
     device: str = "cpu",
+    share_devices: bool = False,
     timeout: float = 120,
 ) -> None:
     """Assert that a training loop gives the same weights however it is shared out, and when it is resumed.
@@ -56,7 +57,7 @@ def check_training(
     scratch = shared_launcher().folder  # it goes however this process ends
     layouts = sorted(Layout(size, count) for size in {1, *sizes} for count in pieces)
     with printable_errors(), tempfile.TemporaryDirectory(dir=scratch) as folder:
-        with Runs(build, plain, steps, str(device), timeout) as runs:
+        with Runs(build, plain, steps, str(device), timeout, share_devices) as runs:
             report = judge(runs, batch, layouts, wanted, Path(folder))
         if report.faults or report.undecided:
             raise (Mismatch if report.faults else CannotRun)(str(report))

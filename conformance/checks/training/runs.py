@@ -59,10 +59,12 @@ class Runs(ExitStack):
         steps: int,
         device: str,
         timeout: float,
+        share_devices: bool = False,
     ) -> None:
         super().__init__()
         self._builds = {False: build, True: plain or build}
         self.has_plain, self.steps, self._device, self._timeout = plain is not None, steps, device, timeout
+        self._share_devices = share_devices
         self.batches: dict[int, Batch] = {}
         self.traits = Traits()
         self._isolated = False
@@ -127,7 +129,7 @@ class Runs(ExitStack):
         return self._kept[size]
 
     def _workers(self, size: int, restarted: bool) -> Workers[Rank]:
-        return Workers(size, self._device, self._timeout, restarted, grouped=True)
+        return Workers(size, self._device, self._timeout, restarted, grouped=True, share_devices=self._share_devices)
 
     def _train(self, workers: Workers[Rank], plan: Plan) -> Run:
         def call(name: str, function: Callable[[Rank], Result]) -> list[Result]:
