@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import importlib.util
 import json
 import math
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from conformance.errors import CannotRun, RankFailed, UsageError
 
-from . import catalogue, plot, report, workers
+from . import catalogue, report, workers
 from .catalogue import Workload
 from .figures import Figure, figures_of, limits_for
 from .lineup import BenchSettings
@@ -69,13 +70,22 @@ def _run(workloads: list[Workload], settings: BenchSettings, found: workers.Surv
     data = {"hardware": hardware, "figures": [asdict(figure) for figure in figures], "workloads": measurements}
     (settings.out / RESULTS).write_text(json.dumps(run | outcome | data, indent=1))
     if figures:
-        plot.save(figures, title, settings.out / PLOT)
+        _plot(figures, title, settings.out / PLOT)
         print(f"\n{report.summarise(figures)}")
     print(f"\nsaved in {settings.out}")
     for kind, ids in outcome.items():
         if ids:
             print(f"{kind.replace('_', ' ')}: {', '.join(ids)}")
     return FAILED if failed or outcome["over_limit"] else INCOMPLETE if not_run else PASSED
+
+
+def _plot(figures: list[Figure], title: str, path: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        print(f"\nthere is no {path.name}, because matplotlib is not installed")
+        return
+    from . import plot
+
+    plot.save(figures, title, path)
 
 
 def _clear(out: Path) -> None:
@@ -94,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--impl", default="reference", help="a bundled name, a module name or a .py path (default: %(default)s)")
-    add("--device", choices=("cpu", "cuda"), default="cpu", help="(default: %(default)s)")
+    add("--device", default="cpu", help="cpu (default), cuda, or another accelerator type")
     add("--only", action="append", default=[], metavar="GLOB", help="workloads to run, as 'named.*'; repeatable")
     add("--slow", action="store_true", help="add the certify.* workloads, which take minutes")
     add(

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from conformance.ranks.hardware import finish
+
 from .catalogue import Workload
 from .lineup import BenchSettings, Call, Lineup, Measurement
 from .memory import with_peak
@@ -29,10 +31,6 @@ def measure(workload: Workload, settings: BenchSettings) -> Measurement:
             calls[name] = set_up()
         if lineup.memory == "call":
             peaks[name] = with_peak(calls[name], settings.device)[1]  # doubles as the warm-up
-
-    def finish() -> None:
-        if settings.device == "cuda":
-            torch.cuda.synchronize()
 
     def line_up() -> None:
         if dist.is_initialized():

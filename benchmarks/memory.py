@@ -21,8 +21,8 @@ def with_peak(function: Callable[[], Result], device: str) -> tuple[Result, int]
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         return function(), torch.cuda.max_memory_allocated() - before
-    if dist.is_initialized():
-        # The profiler misses what gloo's threads free, which at random adds a whole model to the peak.
+    if device != "cpu" or dist.is_initialized():
+        # The profiler misses other devices, and what gloo's threads free, which at random adds a model to the peak.
         with _Storages() as storages:
             return function(), storages.peak
     with (

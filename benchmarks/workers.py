@@ -9,7 +9,8 @@ import cpuinfo
 
 from conformance.errors import CannotRun, RankFailed, UsageError
 from conformance.implementation import claimed_parts, load
-from conformance.ranks import run_on_ranks
+from conformance.ranks import World, run_on_ranks, shared_launcher
+from conformance.ranks.launcher import Placement
 
 from .catalogue import Workload
 from .lineup import BenchSettings, Measurement
@@ -24,12 +25,14 @@ class Survey:
 
 def survey(settings: BenchSettings) -> Survey:
     try:
-        (found,) = run_on_ranks(partial(_survey, settings), world_size=1, timeout=max(settings.timeout, 60))
+        (parts,) = run_on_ranks(partial(_parts, settings), world_size=1, timeout=max(settings.timeout, 60))
     except (RankFailed, UsageError) as error:
         raise UsageError(f"cannot load {settings.impl!r}: {error}") from None
-    if settings.device == "cuda" and not found.cards:
-        raise UsageError(f"--device cuda: torch {found.torch} finds no CUDA device here; use --device cpu")
-    return found
+    device = settings.device
+    (machine,) = World(shared_launcher(), Placement(device)).survey()
+    if device != "cpu" and not machine["cards"]:
+        raise UsageError(f"--device {device}: torch {machine['torch']} finds no {device.upper()} device here; use cpu")
+    return Survey(parts, machine["torch"], [card["name"] for card in machine["cards"]])
 
 
 def hardware(found: Survey) -> dict[str, object]:
@@ -44,7 +47,7 @@ def hardware(found: Survey) -> dict[str, object]:
 
 def run(workload: Workload, settings: BenchSettings, found: Survey) -> Measurement:
     """A step is done when its slowest rank is, and needs the memory of its largest."""
-    if settings.device == "cuda" and len(found.cards) < workload.world_size:
+    if settings.device != "cpu" and len(found.cards) < workload.world_size:
         raise CannotRun(f"it needs {workload.world_size} cards, and there is {len(found.cards)}")
     ranks = run_on_ranks(partial(_measure, workload, settings), workload.world_size, settings.device, settings.timeout)
     seconds = {
@@ -60,12 +63,8 @@ def _processor() -> str:
     return cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
 
 
-def _survey(settings: BenchSettings) -> Survey:
-    import torch
-
-    count = torch.cuda.device_count() if settings.device == "cuda" else 0
-    cards = [torch.cuda.get_device_name(index) for index in range(count)]
-    return Survey(claimed_parts(load(settings.impl)), str(torch.__version__), cards)
+def _parts(settings: BenchSettings) -> list[str]:
+    return claimed_parts(load(settings.impl))
 
 
 def _measure(workload: Workload, settings: BenchSettings) -> Measurement:

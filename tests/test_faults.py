@@ -15,7 +15,7 @@ from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 
 from .conftest import write
-from .faults.catalogue import FAULTS
+from .faults.catalogue import DEVICE_FAULTS, FAULTS
 from .faults.hunt import first_failure
 
 
@@ -23,7 +23,7 @@ def test_the_catalogue_covers_every_clause_and_still_applies():
     assert {fault.clause for fault in FAULTS.values()} == set(catalogue.CLAUSES)
     assert len(FAULTS) >= 100
     assert 3 * sum(fault.blind for fault in FAULTS.values()) >= len(FAULTS)
-    for fault in FAULTS.values():
+    for fault in (FAULTS | DEVICE_FAULTS).values():
         for name, text in fault.sources().items():
             compile(text, name, "exec")
 

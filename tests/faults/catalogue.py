@@ -40,8 +40,14 @@ def write_package(base, sources, folder):
     return str(package / "__init__.py")
 
 
-FAULTS = {
-    entry["name"]: Fault(**entry, blind=file.name.startswith("blind"))
-    for file in sorted(HERE.glob("*.toml"))
-    for entry in tomllib.loads(file.read_text())["fault"]
-}
+def _read(*globs):
+    return {
+        entry["name"]: Fault(**entry, blind=file.name.startswith("blind"))
+        for glob in globs
+        for file in sorted(HERE.glob(glob))
+        for entry in tomllib.loads(file.read_text())["fault"]
+    }
+
+
+FAULTS = _read("blind*.toml", "sighted*.toml")
+DEVICE_FAULTS = _read("device.toml")

@@ -1,7 +1,7 @@
 """Runs the profile `certify` on a faulty implementation, up to the first clause that fails."""
 
 import contextlib
-from functools import cache
+from functools import cache, partial
 
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
@@ -11,14 +11,15 @@ from properties.generation import generated_cases
 
 
 @cache
-def _generated(clause_id):
-    return list(generated_cases(clause_id, Settings()))
+def _generated(placement, clause_id):
+    return list(generated_cases(clause_id, Settings(placement=placement)))
 
 
-def first_failure(impl, clauses, timeout=None, generated=True):
+def first_failure(impl, clauses, timeout=None, generated=True, placement=Settings.placement):
     """The outcome of the first of `clauses` that fails, or None."""
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        runner = ClauseRunner(worlds, Settings(impl, timeout=timeout), _generated if generated else lambda id: ())
+    with contextlib.closing(Worlds(shared_launcher(), placement)) as worlds:
+        generate = partial(_generated, placement) if generated else lambda id: ()
+        runner = ClauseRunner(worlds, Settings(impl, timeout=timeout, placement=placement), generate)
         for clause in clauses:
             outcome = runner.run(clause, explain=False)
             if outcome.failure:

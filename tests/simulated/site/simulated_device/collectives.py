@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 _c10d = torch.library.Library("c10d", "IMPL")
+_OF_ANY_SHAPE = ("_allgather_base_", "_reduce_scatter_base_")  # NCCL counts elements, where gloo counts rows
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 
 
@@ -24,7 +25,10 @@ def install():
 
 @torch._disable_dynamo
 def _run(name, original, keys, *arguments):
-    result = original.call_boxed(keys, *_on_host(arguments))
+    aliases = _on_host(arguments)
+    if name in _OF_ANY_SHAPE:
+        aliases[:2] = (tensor.view(-1) for tensor in aliases[:2])
+    result = original.call_boxed(keys, *aliases)
     if name in _POINT_TO_POINT or result is None:  # to wait here would deadlock two ranks that both send first
         return result
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()

@@ -28,7 +28,7 @@ def device_count():
 
 
 def get_device_properties(device=None):
-    return SimpleNamespace(name="simulated card", simulated=True)
+    return SimpleNamespace(name="simulated card", simulated=True, total_memory=16 << 30)
 
 
 def get_amp_supported_dtype():

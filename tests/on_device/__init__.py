@@ -1,0 +1,1 @@
+"""All that is worth running on an accelerator, real or simulated. See docs/gpu.md."""

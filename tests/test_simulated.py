@@ -1,0 +1,157 @@
+"""A quick share of what runs on the simulated accelerator. `tox -e simulated` runs it all."""
+
+import contextlib
+import os
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from conformance import catalogue
+from conformance.compare import expect
+from conformance.errors import CannotRun, Inapplicable, RankFailed
+from conformance.ranks import World, Worlds, devices, hardware, sending, shared_launcher
+from conformance.ranks.launcher import Placement
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.settings import Settings
+from conformance.subject import trusted
+
+from .faults.catalogue import DEVICE_FAULTS
+from .faults.hunt import first_failure
+from .simulated import build
+
+pytestmark = pytest.mark.skipif(not build.has_compiler(), reason="the simulated device needs a C++ compiler")
+
+SIM = Placement("sim")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def workers_have_the_device():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in build.variables(cards=2).items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture
+def world():
+    with contextlib.closing(World(shared_launcher(), SIM)) as world:
+        yield world
+
+
+def call(world, function, size=1, **options):
+    return world.run(partial(_call, sending.received(function)), size, **options)
+
+
+def _call(receive):
+    return receive()()
+
+
+def test_the_device_mixes_with_nothing_but_a_scalar(world):
+    def refused():
+        here, outcomes = torch.ones(2, device="sim:0"), []
+        for other in (torch.ones(2), torch.ones(2, device="sim:1"), torch.tensor(1.0), here):
+            outcomes.append(expect.refused("it", partial(torch.add, here, other), RuntimeError))
+        return outcomes
+
+    assert call(world, refused) == [[True, True, False, False]]
+
+
+def test_its_sync_batch_norm_equals_batch_norm_on_the_whole_batch(world):
+    def distance():
+        whole, found = torch.randn(5, 3, 2, generator=torch.Generator().manual_seed(0)), []
+        rows = slice(2) if dist.get_rank() else slice(2, 5)
+        for layer, inputs, mine in (
+            (nn.BatchNorm1d(3), whole.clone(), rows),
+            (nn.SyncBatchNorm(3).to("sim"), whole[rows].to("sim"), slice(None)),
+        ):
+            output = layer(inputs.requires_grad_())
+            output.pow(3).sum().backward()
+            found.append([output[mine], inputs.grad[mine], layer.running_mean, layer.running_var])
+        return max((plain - synced.cpu()).abs().max().item() for plain, synced in zip(*found, strict=True))
+
+    assert max(call(world, distance, size=2)) < 1e-5
+
+
+def test_no_simulated_card_counts_as_physical():
+    placement, facts = devices.settle(shared_launcher(), Placement("sim", shared=True), 3)
+    assert placement == Placement("sim", "simccl", shared=True)
+    assert (facts["physical_devices"], facts["simulated_devices"]) == (0, 2)
+    with pytest.raises(CannotRun, match="share_devices=True"):
+        devices.usable(shared_launcher(), SIM, 3)
+
+
+def test_the_reference_passes_a_clause_of_each_part():
+    ids = ["named.load.in-place", "functional.sparse", "replicate.device-id", "trainer.accumulate"]
+    with contextlib.closing(Worlds(shared_launcher(), SIM)) as worlds:
+        runner = ClauseRunner(worlds, Settings(placement=SIM, profile="quick", world_sizes=(2,), most_ranks=2))
+        for outcome in map(runner.run, catalogue.select(only=ids)):
+            assert (outcome.failure, outcome.not_run) == (None, "")
+            assert outcome.compared == outcome.cases > 0
+
+
+@pytest.mark.parametrize("name", ["state-created-on-cpu", "inputs-not-moved", "count-reduced-on-cpu"])
+def test_a_device_fault_is_caught(name, tmp_path):
+    fault = DEVICE_FAULTS[name]
+    outcome = first_failure(fault.plant(tmp_path), [catalogue.CLAUSES[fault.clause]], generated=False, placement=SIM)
+    assert "cpu" in outcome.failure.message
+
+
+def test_equal_numbers_on_another_device_are_not_the_same(world):
+    with pytest.raises(RankFailed, match="the device of it"):
+        call(world, lambda: expect.same("it", torch.tensor(1.0), torch.tensor(1.0, device="sim")))
+
+
+def fail_before_the_judge():
+    torch.sim.fail_later()
+    with trusted():
+        torch.ones(1, device="sim").item()
+
+
+def fail_last():
+    torch.sim.fail_later()
+
+
+def fail_in_the_judge():
+    with trusted():
+        torch.sim.fail_later()
+
+
+@pytest.mark.parametrize(
+    ("function", "ending"),
+    [(fail_before_the_judge, RankFailed), (fail_last, RankFailed), (fail_in_the_judge, Inapplicable)],
+)
+def test_a_late_error_goes_to_the_side_that_caused_it_and_costs_the_worker(world, function, ending):
+    first = world.run(os.getpid)
+    with pytest.raises(ending, match="an earlier kernel failed"):
+        call(world, function)
+    assert world.run(os.getpid) != first
+
+
+def test_an_ordinary_error_does_not_cost_the_worker(world):
+    first = world.run(os.getpid)
+    with pytest.raises(RankFailed):
+        world.run(partial(int, "x"))
+    assert world.run(os.getpid) == first
+
+
+def test_after_a_failure_ranks_are_replaced_and_never_leave_their_group(world):
+    def fail_with_a_group_that_cannot_be_left():
+        dist.destroy_process_group = partial(os._exit, 1)
+        raise ValueError(hardware.current_device())
+
+    first = world.run(os.getpid, 2)
+    with pytest.raises(RankFailed, match="sim:0"):
+        call(world, fail_with_a_group_that_cannot_be_left, size=2)
+    assert set(world.run(os.getpid, 2)).isdisjoint(first)
+
+
+def test_a_shared_card_of_16_gib_holds_at_most_8_workers():
+    with contextlib.closing(Worlds(shared_launcher(), Placement("sim", shared=True))) as worlds:
+        used = []
+        for size in (3, 2, 3, 4):
+            used.append(worlds.of(size))
+            used[-1].run(int, size)
+        assert [world.processes for world in used] == [3, 0, 3, 4]
