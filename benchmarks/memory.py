@@ -43,8 +43,14 @@ class _Storages(_torch_private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for leaf in _torch_private.tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-                self.live[leaf.untyped_storage()] = leaf.untyped_storage().nbytes()
+        given = _storages_in((args, kwargs))
+        for storage in _storages_in(result):
+            if storage in self.live or storage not in given:  # a view, or a write in place, takes no memory
+                self.live[storage] = storage.nbytes()
         self.peak = max(self.peak, sum(self.live.values()))
         return result
+
+
+def _storages_in(value: Any) -> set[torch.UntypedStorage]:
+    tensors = (leaf for leaf in _torch_private.tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
