@@ -17,18 +17,17 @@ def install():
     for operator in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
         namespace, _, name = operator.partition("::")
         if namespace == "c10d":
-            kernel = partial(_run, name, torch.library.get_kernel(operator, "PrivateUse1"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                _c10d.impl(name, kernel, "PrivateUse1", with_keyset=True)
+                _c10d.impl(name, partial(_run, name), "PrivateUse1")
     _c10d.impl("allreduce_", _reduce_sparse, "SparsePrivateUse1")
 
 
 @torch._disable_dynamo
-def _run(name, original, keys, *arguments):
-    aliases = _on_host(arguments)
+def _run(name, *arguments):
+    aliases = [_group_on_host(value) if _is_group(value) else _on_host(value) for value in arguments]
     if name in _OF_ANY_SHAPE:
         aliases[:2] = (tensor.view(-1) for tensor in aliases[:2])
-    result = original.call_boxed(keys, *aliases)
+    result = getattr(torch.ops.c10d, name).default(*aliases)
     if name in _POINT_TO_POINT or result is None:  # to wait here would deadlock two ranks that both send first
         return result
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
@@ -50,6 +49,19 @@ def _finished(outputs):
     future = torch.futures.Future()
     future.set_result(outputs)
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def _is_group(value):
+    return isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup"
+
+
+def _group_on_host(boxed):
+    """A group that gives the CPU's tensors to the backend that this one has for the cards."""
+    group = dist.ProcessGroup.unbox(boxed)
+    on_host = dist.ProcessGroup(group.rank(), group.size())
+    backend = group._get_backend(torch.device("sim"))
+    on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return on_host.boxed()
 
 
 def _on_host(value):
