@@ -1,9 +1,11 @@
 """What a check is given: the implementation, and the rank and device that it runs on."""
 
+import re
 import traceback
+import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .compare import tally
 from .errors import CannotRun, Inapplicable, Mismatch
 from .ranks import hardware
 
@@ -54,10 +57,21 @@ def trusted() -> Iterator[None]:
     """Marks work that involves no implementation. An error in it is never held against one."""
     hardware.finish()  # a card reports errors late, and those from before are the implementation's
     try:
-        yield
+        with _noting_variation() if hardware.current_device().type != "cpu" else nullcontext():
+            yield
         hardware.finish()
     except (Inapplicable, CannotRun, Mismatch):
         raise
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         raise Inapplicable(f"{type(error).__name__} at {place.filename}:{place.lineno}: {error}") from error
+
+
+@contextmanager
+def _noting_variation() -> Iterator[None]:
+    """Workers on a card ask for deterministic kernels, and torch warns where it has none."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for message in (str(warning.message) for warning in caught):
+        if re.search("not have a deterministic|non-deterministic|not deterministic", message):
+            tally.judge_varies(re.split(r"[,.] ", message)[0])

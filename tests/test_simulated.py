@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from conformance import catalogue
-from conformance.compare import expect
+from conformance.compare import expect, tally
 from conformance.errors import CannotRun, Inapplicable, RankFailed
 from conformance.ranks import World, Worlds, devices, hardware, sending, shared_launcher
 from conformance.ranks.launcher import Placement
@@ -102,6 +102,28 @@ def test_a_device_fault_is_caught(name, tmp_path):
 def test_equal_numbers_on_another_device_are_not_the_same(world):
     with pytest.raises(RankFailed, match="the device of it"):
         call(world, lambda: expect.same("it", torch.tensor(1.0), torch.tensor(1.0, device="sim")))
+
+
+@pytest.mark.parametrize(("side", "ending"), [(trusted, Inapplicable), (contextlib.nullcontext, RankFailed)])
+def test_a_difference_counts_unless_the_judge_does_not_repeat_itself(world, side, ending):
+    def differ():
+        values = torch.ones(2, device="sim")
+        with tally.counting():
+            with side():
+                values.put_(torch.zeros(2, dtype=torch.long, device="sim"), values.cumsum(0))  # either value may win
+            expect.same("it", values, -values)
+
+    with pytest.raises(ending, match="it at"):
+        call(world, differ)
+
+
+def test_ranks_that_spin_are_ended_by_the_timeout(world):
+    def spin():
+        while True:
+            pass
+
+    with pytest.raises(RankFailed, match="hang: no answer after 1 s"):
+        call(world, spin, timeout=1, idle_timeout=0.1)
 
 
 def fail_before_the_judge():

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..errors import Inapplicable, Mismatch
+
 
 @dataclass
 class Tally:
@@ -13,6 +15,7 @@ class Tally:
     comparisons: int = 0
     left_to: str = ""
     lacking: frozenset[str] = frozenset()  # the clauses whose features the check did without
+    unrepeatable: str = ""  # torch's warning, if the judge used a kernel whose results vary
 
 
 _open = [Tally()]
@@ -24,6 +27,12 @@ def counting(requirement: str = "") -> Iterator[Tally]:
     _open.append(Tally(requirement))
     try:
         yield _open[-1]
+    except Mismatch as mismatch:
+        if warning := _open[-1].unrepeatable:
+            raise Inapplicable(
+                f"the judge does not repeat itself ({warning}), so it cannot judge: {mismatch}"
+            ) from None
+        raise
     finally:
         _open.pop()
 
@@ -34,6 +43,11 @@ def requirement() -> str:
 
 def compared() -> None:
     _open[-1].comparisons += 1
+
+
+def judge_varies(warning: str) -> None:
+    """Tolerances assume that equal inputs give equal results, so from now on a difference shows nothing."""
+    _open[-1].unrepeatable = warning
 
 
 def went_without(owner: str) -> None:
