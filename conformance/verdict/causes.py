@@ -20,7 +20,9 @@ _LACKING = re.compile(
     r"AttributeError: (?!'(?:NoneType|Tensor|[a-z]+)').* has no attribute '([a-z]\w*)'"
     r"|TypeError: .* unexpected keyword argument '(\w+)'"
 )
-_ACCIDENT = re.compile(r" raised (\w+) \(.*\), and a refusal is a |^load raised on rank", re.DOTALL)
+_ACCIDENT = re.compile(
+    r" raised (\w+) \(.*\), and a refusal is a |^(?:at a checkpoint .*?, )?load raised on rank", re.DOTALL
+)
 _ACCEPTED = re.compile(r" was accepted(, and must be refused| without a warning)")
 # Any mismatch that is not listed here counts as a wrong value, so that a new one is never made light of.
 _INTERFACE = re.compile(
