@@ -17,6 +17,7 @@ from conformance.ranks import Worlds, run_on_ranks, shared_launcher
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.trainer.cases import Job, Overflow, Resume, Steps
+from conformance.verdict import causes
 
 from . import loops
 from .conftest import ROOT, write
@@ -76,6 +77,27 @@ def test_a_failure_is_passed_on_only_to_a_clause_that_is_seen_to_fail(lacking):
 def test_a_fault_of_several_ranks_is_not_blamed_on_the_resume_that_brings_them(lacking):
     outcome = lacking("trainer.reshard", Job(ranks=1, groups="two", ops=[Steps(), Resume(ranks=2), Steps(2)]))
     assert (outcome.failure, outcome.rewritten_for) == (None, {"trainer.groups": 1})
+
+
+def test_a_damage_that_one_rank_refuses_does_not_hide_one_that_is_accepted(tmp_path):
+    source = """
+        import torch, reference
+
+        def make_trainer(model, recipe):
+            trainer, name = reference.make_trainer(model, recipe), f"{torch.distributed.get_rank()}.pt"
+            by = torch.distributed.get_rank()  # so that another rank's file is a wrong one
+            trainer.save = lambda to: torch.save({k: v.roll(by) for k, v in model.state_dict().items()}, to / name)
+            trainer.load = lambda at: model.load_state_dict({k: v.roll(-by) for k, v in torch.load(at / name).items()})
+            return trainer
+    """
+    cases = [Job(ranks=2, ops=[Steps(), Resume(damage=kind), Steps()]) for kind in ("cut", "exchanged")]
+    clause = replace(catalogue.CLAUSES["trainer.damaged"], pinned=cases)
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        outcome = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source)), profile="quick")).run(clause)
+    assert [(causes.name(one.failure), causes.harm(one.failure, clause.id)) for one in outcome.findings] == [
+        ("wrong value", "lost-state"),
+        ("refusal by some ranks", "raises"),
+    ]
 
 
 def test_a_failure_shrinks_and_its_reproducer_runs(lacking, tmp_path, monkeypatch):
