@@ -21,6 +21,10 @@ def set_ignore_list(module: nn.Module, names: Iterable[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, list(names))
 
 
+def ignore_list(module: nn.Module) -> list[str]:
+    return list(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def fuse_optimizer(ddp: DistributedDataParallel, key: type, **options: Any) -> None:
     ddp._register_fused_optim(key, **options)
 

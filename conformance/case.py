@@ -2,12 +2,13 @@
 
 import dataclasses
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from .errors import UsageError
 
 CaseT = TypeVar("CaseT")
+OpT = TypeVar("OpT", bound="Operation")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +34,20 @@ class Case:
         return [world_size]
 
     @property
+    def on_ranks(self) -> bool:
+        """Whether it needs several ranks even in a clause that otherwise runs in one process."""
+        return False
+
+    @property
     def uses_folder(self) -> bool:
         """Whether it needs a folder that all of its ranks see."""
         return False
 
+    def start(self) -> Any:
+        """The state before the first operation: plain data, which says what may come next."""
+
     def effective(self) -> Self:
-        """Without what has no effect beside the rest."""
+        """Without what has no effect beside the rest, or is not possible where it stands."""
         return self
 
 
@@ -47,6 +56,26 @@ class Operation:
     """One of several kinds in a list. It is stored with its class's name under `do`."""
 
     owner: ClassVar[str] = ""  # the clause that is about it, if it is a feature
+
+    def possible(self, state: Any) -> bool:
+        return True
+
+    def advance(self, state: Any) -> None:
+        """Bring the state to what it is after this operation."""
+
+    def phase(self, case: Any) -> int:
+        """Below 0 if it must come early in a case, and above if it ends one."""
+        return 0
+
+
+def possible(ops: Iterable[OpT], state: Any) -> list[OpT]:
+    """Those that can run in turn. `state` is advanced through them."""
+    found = []
+    for op in ops:
+        if op.possible(state):
+            op.advance(state)
+            found.append(op)
+    return found
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
@@ -65,12 +94,16 @@ def to_data(value: Any) -> Any:
     return [to_data(item) for item in value] if isinstance(value, list) else value
 
 
+def kinds_of(base: type) -> dict[str, Any]:
+    """All classes that derive from `base`, by name."""
+    return {name: kind for one in base.__subclasses__() for name, kind in {one.__name__: one, **kinds_of(one)}.items()}
+
+
 def from_data(kind: Any, data: Any) -> Any:
-    if isinstance(kind, types.UnionType) and issubclass(get_args(kind)[0], Operation):
-        kinds = {one.__name__: one for one in get_args(kind)}
-        if data.get("do") not in kinds:
+    if isinstance(kind, type) and issubclass(kind, Operation):
+        if data.get("do") not in (kinds := kinds_of(kind)):
             raise UsageError(f"there is no operation {data.get('do')!r}, only {sorted(kinds)}")
-        return from_data(kinds[data["do"]], {name: item for name, item in data.items() if name != "do"})
+        kind, data = kinds[data["do"]], {name: item for name, item in data.items() if name != "do"}
     if isinstance(kind, types.UnionType):
         return None if data is None else from_data(get_args(kind)[0], data)
     if get_origin(kind) is list:
@@ -121,11 +154,11 @@ def fixed(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"fixed": True, "shown": bool(default)})
 
 
-def shown(default: Any) -> Any:
-    """A field that a reader needs to see even when it has its default."""
-    return dataclasses.field(default=default, metadata={"shown": True})
-
-
 def count(default: int) -> Any:
     """A field that shrinking may lower, down to 1."""
     return dataclasses.field(default=default, metadata={"count": True, "fixed": True})
+
+
+def index() -> Any:
+    """A field that picks one of whatever there is, and wraps around. Generated cases draw it at random."""
+    return dataclasses.field(default=0, metadata={"index": True})

@@ -31,6 +31,14 @@ CLAUSES: dict[str, Clause] = {
 }
 
 
+_PLACES = {id: place for place, id in enumerate(CLAUSES)}
+
+
+def strictness(id: str) -> int:
+    """Within a part: core before strict, and otherwise as they are written."""
+    return _PLACES[id]
+
+
 def find(id: str) -> Clause:
     if id not in CLAUSES:
         (nearest,) = difflib.get_close_matches(id, CLAUSES, n=1, cutoff=0)

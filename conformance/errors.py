@@ -20,6 +20,14 @@ class Inapplicable(Exception):
     """The trusted side rejects this case, so it says nothing about the implementation."""
 
 
+class Interruption(Exception):
+    """What a user's own closure, hook or forward raises. The user catches it, and goes on."""
+
+
+def interrupt(*_: object) -> None:
+    raise Interruption
+
+
 class Mismatch(AssertionError):
     """The implementation did something other than the clause requires.
 
@@ -50,6 +58,7 @@ class Failure:
     errors: list[tuple[float, float]] = field(default_factory=list)
     moment: tuple[int, ...] = ()
     settled: bool = False
+    calls: list[str] = field(default_factory=list)  # the transcript
 
 
 def settled(error: ErrorT) -> ErrorT:

@@ -5,12 +5,13 @@ has an `owner`. That is all that it takes for a failure to be blamed on the righ
 """
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .case import Case, Operation, default_of
 
 CaseT = TypeVar("CaseT", bound=Case)
+Owner = str | Callable[[Any, Any], str]  # a function gets the case, and the part of it that has the field
 
 
 class Owned(NamedTuple):
@@ -18,27 +19,38 @@ class Owned(NamedTuple):
     name: str
 
 
-def owned(owner: str, default: Any, by_value: bool = False) -> Any:
+def owned(owner: Owner, default: Any, by_value: bool = False) -> Any:
     """With `by_value`, each value is a feature of its own: one can be missing while the others work."""
-    return dataclasses.field(default=default, metadata={"owner": owner, "by_value": by_value})
+    metadata = {"owner": owner, "by_value": by_value}
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def features(case: Case) -> frozenset[Owned]:
-    return frozenset(_features(case))
+    return frozenset(_features(case, case))
+
+
+def owners(case: Case) -> frozenset[str]:
+    return frozenset(feature.owner for feature in _features(case, case))
 
 
 def without(case: CaseT, unwanted: Collection[Owned]) -> CaseT:
     """Features that depend on the unwanted ones go with them."""
-    return _without(case, unwanted).effective()
+    return _without(case, case, unwanted).effective()
 
 
-def _of_fields(value: Any) -> Iterator[tuple[dataclasses.Field[Any], Owned]]:
+def name_of(kind: type, field: str) -> str:
+    """A field of the case itself goes by its name alone."""
+    return field if issubclass(kind, Case) else f"{kind.__name__}_{field}"
+
+
+def _of_fields(case: Case, value: Any) -> Iterator[tuple[dataclasses.Field[Any], Owned]]:
     for field in dataclasses.fields(value):
         if "owner" in field.metadata and (present := getattr(value, field.name)) != default_of(field):
-            yield (
-                field,
-                Owned(field.metadata["owner"], f"{field.name} {present}" if field.metadata["by_value"] else field.name),
-            )
+            owner, name = field.metadata["owner"], name_of(type(value), field.name)
+            owner = owner(case, value) if callable(owner) else owner
+            yield field, Owned(owner, f"{name} {present}" if field.metadata["by_value"] else name)
 
 
 def _of_operation(value: Any) -> Owned | None:
@@ -49,19 +61,19 @@ def _lists(value: Any) -> dict[str, list[Any]]:
     return {name: items for name, items in vars(value).items() if isinstance(items, list)}
 
 
-def _features(value: Any) -> Iterator[Owned]:
+def _features(case: Case, value: Any) -> Iterator[Owned]:
     if dataclasses.is_dataclass(value):
         yield from filter(None, [_of_operation(value)])
-        yield from (feature for _, feature in _of_fields(value))
-        yield from (feature for items in _lists(value).values() for item in items for feature in _features(item))
+        yield from (feature for _, feature in _of_fields(case, value))
+        yield from (feature for items in _lists(value).values() for item in items for feature in _features(case, item))
 
 
-def _without(value: Any, unwanted: Collection[Owned]) -> Any:
+def _without(case: Case, value: Any, unwanted: Collection[Owned]) -> Any:
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
     lists = {
-        name: [_without(item, unwanted) for item in items if _of_operation(item) not in unwanted]
+        name: [_without(case, item, unwanted) for item in items if _of_operation(item) not in unwanted]
         for name, items in _lists(value).items()
     }
-    resets = {field.name: default_of(field) for field, feature in _of_fields(value) if feature in unwanted}
+    resets = {field.name: default_of(field) for field, feature in _of_fields(case, value) if feature in unwanted}
     return dataclasses.replace(value, **(lists | resets))

@@ -1,107 +1,123 @@
-"""Chooses cases so that the values of a part's features meet by construction: every valid pair, or every triple."""
+"""Chooses cases until every combination that is due in a clause stands in one of them.
 
-import inspect
+What counts is the finished case, and not the row that it was built from. So a feature that got lost is chosen again.
+"""
+
+import dataclasses
 import itertools
 import random
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
-import covertable
+from conformance.case import Case, Operation
+from conformance.catalogue import strictness
+from conformance.ownership import owners
 
-from conformance.case import Case
-from conformance.clause import REGISTERED
+from .design import Row
+from .table import Choice, Combination, Table
 
-Row = dict[str, Any]
-
-_LEAST_ROWS = 14  # the first rows hold most pairs of other features, and so bring them together with the clause's own
+_TRIES = 25  # for a combination that its cases keep losing. Then it is given up, and shows as missing
+_MOST_TRIED, _MOST_TAKEN = 300, 14  # of the open combinations, for one case
 
 
-@dataclass(frozen=True)
-class Feature:
-    """The first value is the plain one, which a clause gets that does not draw the feature.
+class Cover:
+    def __init__(self, table: Table, clause_id: str, seed: int) -> None:
+        self.table, self.clause_id, self.place = table, clause_id, strictness(clause_id)
+        self.details = random.Random(f"{seed} {clause_id} {table.names}")
+        self.due = table.due(clause_id)
+        self.last_choice: Choice = []
 
-    A clause draws its own features and those of the clauses before it. So two features meet in the later one's cases.
-    """
+    def cases(self) -> Iterator[Case]:
+        """Each value of the clause's own alone, and then in company."""
+        pending = self.details.sample(self.due, len(self.due))
+        for combination in [one for one in self.due if len(one.items) == 1 and not one.order]:
+            if case := self.case_with(combination, density=0):
+                yield case
+                pending = self._left(pending, case)
+        # Those with the most values first, since each of these needs a case of its own.
+        pending.sort(key=lambda one: -sum(len(self.table.features[at].values) for at, _ in one.items))
+        while pending:
+            if case := self.case_with(pending[0], self.table.design.density, pending):
+                yield case
+            pending = self._left(pending, case) if case else pending[1:]
 
-    owner: str
-    values: Sequence[Any]
+    def at_random(self, density: float) -> Case | None:
+        return self.case_with(self.details.choice(self.due), density)
 
+    def case_with(self, first: Combination, density: float, pending: Sequence[Combination] = ()) -> Case | None:
+        for attempt in range(_TRIES):
+            crowded = attempt < 3  # the company may be what is in its way
+            choice = self._choose(first, pending if crowded else (), density if crowded else min(density, 0.05))
+            case = self._build(self.table.row(choice, self.details), first.order)
+            if self.table.bits(case) & first.bits == first.bits and self.is_own(case):
+                self.last_choice = choice
+                return case
+        return None
 
-@dataclass(frozen=True)
-class Design:
-    """A constraint is a function whose parameters are named after features. `build` draws the details of a row."""
+    def is_own(self, case: Case) -> bool:
+        """Whether the clause is the strictest owner in the case. The first of a design needs no feature."""
+        return max([min(self.table.places), *map(strictness, owners(case))]) == self.place
 
-    features: Mapping[str, Feature]
-    constraints: Sequence[Callable[..., bool]]
-    build: Callable[[Row, random.Random], Case]
+    def _left(self, pending: list[Combination], case: Case) -> list[Combination]:
+        found = self.table.bits(case)
+        return [one for one in pending if one.bits & found != one.bits]
 
-    def cases(self, clause_id: str, strength: int, seed: int) -> Iterator[Case]:
-        salt = f"{seed} {clause_id}"
-        details = random.Random(salt)
-        return (self.build(row, details) for row in Table(self, clause_id).needed_rows(strength, salt))
+    def _choose(self, first: Combination, pending: Sequence[Combination], density: float) -> Choice:
+        table, details = self.table, self.details
+        choice = table.extend([0] * len(table.names), (), first.items, self.place, details)
+        assert choice is not None
+        fixed, taken = {at for at, _ in first.items}, 0
 
+        def take(items: Sequence[tuple[int, int]]) -> bool:
+            if found := table.extend(choice, fixed, items, self.place, details):
+                choice[:] = found
+                fixed.update(at for at, _ in items)
+            return bool(found)
 
-class Table:
-    """The rows that one clause may get. In each, some feature of its own has another value than the plain one."""
+        fitting = (one for one in pending if all(at not in fixed or choice[at] == index for at, index in one.items))
+        for combination in itertools.islice(fitting, _MOST_TRIED):
+            taken += any(at not in fixed for at, _ in combination.items) and take(combination.items)
+            if taken == _MOST_TAKEN:
+                break
+        for at in details.sample(table.drawn, len(table.drawn)):
+            feature = table.features[at]
+            chance = 2 * density if table.places[at] in (self.place, min(table.places)) else density
+            if at not in fixed and table.places[at] <= self.place and not feature.costly and details.random() < chance:
+                take([(at, details.randrange(len(feature.values) - 1) + 1)] if len(feature.values) > 1 else [])
+        return choice
 
-    def __init__(self, design: Design, clause_id: str) -> None:
-        place = list(REGISTERED).index
-        self.values = {
-            name: feature.values if place(feature.owner) <= place(clause_id) else feature.values[:1]
-            for name, feature in design.features.items()
-        }
-        rules = [_Rule(tuple(inspect.signature(holds).parameters), holds) for holds in design.constraints]
-        self._own = own = tuple(name for name, feature in design.features.items() if feature.owner == clause_id)
-        if any(len(values) > 1 for name, values in self.values.items() if name not in own):  # or it is the first clause
-            rules.append(_Rule(own, lambda *chosen: list(chosen) != [self.values[name][0] for name in own]))
-        self._clusters = _clusters(rules)
-        self._solvable = cache(self._solve)
+    def _build(self, row: Row, order: tuple[str, ...]) -> Case:
+        design = self.table.design
+        case = design.build(row, self.details)
+        if design.operations:
+            kinds = [kind for kind in design.operations if row[kind.__name__]]
+            kinds += [kind for kind in kinds if order == (kind.__name__,) * 2]
+            ops = [design.operation(kind, row, self.details) for kind in self.details.sample(kinds, len(kinds))]
+            case = dataclasses.replace(case, ops=self._sequence(case, ops, order))  # type: ignore[call-arg]
+        return case.effective()
 
-    def rows(self, strength: int, salt: str) -> Iterator[Row]:
-        drawn = {name: list(range(len(values))) for name, values in self.values.items() if len(values) > 1}
-        # One condition on the partial row. Given the rules themselves, the library would take ten times as long.
-        condition = {"operator": "fn", "requires": [], "evaluate": lambda row: None if self.completes(row) else False}
-        for row in covertable.make(drawn, strength=min(strength, len(drawn)), salt=salt, constraints=[condition]):
-            yield {name: values[row.get(name, 0)] for name, values in self.values.items()}
+    def _sequence(self, case: Case, ops: list[Operation], order: tuple[str, ...]) -> list[Operation]:
+        """Next comes the first operation that the state allows. If there is none, the filler may bring one about."""
+        filler, state, found = self.table.design.filler, case.start(), []
+        ops.sort(key=lambda op: op.phase(case))
+        if len(set(order)) == 2:
+            first, second = ([type(op).__name__ for op in ops].index(name) for name in order)
+            ops.insert(min(first, second), ops.pop(first))
 
-    def needed_rows(self, strength: int, salt: str) -> Iterator[Row]:
-        """Without the late rows that add only combinations of other clauses' features, which those clauses cover."""
-        seen: set[tuple[tuple[str, Any], ...]] = set()
-        for number, row in enumerate(self.rows(strength, salt)):
-            met = {one for one in itertools.combinations(row.items(), strength) if any(n in self._own for n, _ in one)}
-            if number < _LEAST_ROWS ** (strength - 1) or not met <= seen:
-                yield row
-            seen |= met
+        def append(op: Operation) -> None:
+            if op.possible(state):
+                op.advance(state)
+                found.append(op)
 
-    def completes(self, chosen: Mapping[str, int]) -> bool:
-        """Whether a valid row has these values, which go by their index."""
-        return all(self._solvable(at, tuple(map(chosen.get, names))) for at, (names, _) in enumerate(self._clusters))
+        while ops:
+            if filler and (not ops[0].possible(state) or (ops[0].phase(case) >= 0 and self._rests(ops, case))):
+                append(filler())
+            ready = next(
+                (op for op in ops if op.possible(state) and op.phase(case) <= max(0, ops[0].phase(case))), None
+            )
+            append(ops.pop(ops.index(ready) if ready else 0))
+        if filler:
+            append(filler())
+        return found
 
-    def _solve(self, cluster: int, indices: tuple[int | None, ...]) -> bool:
-        names, rules = self._clusters[cluster]
-        row = {name: self.values[name][index] for name, index in zip(names, indices, strict=True) if index is not None}
-        if not all(rule.holds(*map(row.get, rule.names)) for rule in rules if all(name in row for name in rule.names)):
-            return False
-        if None not in indices:
-            return True
-        at = indices.index(None)
-        choices = range(len(self.values[names[at]]))
-        return any(self._solvable(cluster, (*indices[:at], index, *indices[at + 1 :])) for index in choices)
-
-
-class _Rule(NamedTuple):
-    names: tuple[str, ...]
-    holds: Callable[..., bool]
-
-
-def _clusters(rules: list[_Rule]) -> list[tuple[list[str], list[_Rule]]]:
-    """Rules that share no feature can be solved apart. Features that many rules name come first, to fail early."""
-    groups: list[list[_Rule]] = []
-    for rule in rules:
-        touching = [group for group in groups if any(set(rule.names) & set(other.names) for other in group)]
-        groups = [group for group in groups if group not in touching] + [[*itertools.chain(*touching), rule]]
-    counts = (Counter(name for rule in group for name in rule.names) for group in groups)
-    return [([name for name, _ in count.most_common()], group) for count, group in zip(counts, groups, strict=True)]
+    def _rests(self, ops: list[Operation], case: Case) -> bool:
+        return all(op.phase(case) >= 0 for op in ops) and self.details.random() < 0.3

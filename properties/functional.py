@@ -1,214 +1,245 @@
-"""Trajectories for the functional optimizers."""
+"""The features of the part `functional`. Each algorithm is code of its own, and so has a design of its own."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import random
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from conformance.functional.cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
-from conformance.functional.clauses.stepping import BUSY
+from conformance.functional import operations as ops
+from conformance.functional.cases import (
+    ALGORITHMS,
+    DENSE,
+    SPARSE,
+    TAKE_SPARSE,
+    WITH_STEP_PARAM,
+    Registry,
+    Trajectory,
+    Weight,
+    step_param_owner,
+)
+from conformance.functional.clauses import registry
+from conformance.runner.settings import Settings
 
-from .space import Choose, Space
+from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
 
-_DECAY = (0.0, 0.3, 1e-3, 2.0)
-_EPS = (1e-8, 0.0, 1e-3, 0.5)
-_FLAG = (False, True)
-_BETAS = ((0.9, 0.999), (0.5, 0.7), (0.0, 0.9), (0.9, 0.0), (0.0, 0.0), (0.99, 0.5), (0.999, 0.9999))
-_ADAM: dict[str, Sequence[Any]] = {"betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY}
+_BOTH, _ON = (False, True), (None, True)
+_DECAY, _EPS = (None, 0.0, 0.3, Among(1e-3, 2.0, 1)), (None, 0.0, Among(1e-3, 0.05), 0.5)
+_BETAS = (
+    None,
+    (0.5, 0.7),
+    (0.0, 0.9),
+    (0.9, 0.0),
+    (0.0, 0.0),
+    (0.5, 0.999),
+    (0.999, 0.5),
+    Among((0.99, 0.999), (0.999, 0.9999)),
+)
+_ADAM = {"betas": _BETAS, "eps": _EPS, "weight_decay": _DECAY}
 
-# Each option's valid range: its edges, and values large enough for its term to matter.
-_OPTIONS: dict[str, dict[str, Sequence[Any]]] = {
+# Each option's valid range: its edges, and values large enough for its term to matter. None leaves it out.
+_OPTIONS: dict[str, dict[str, Any]] = {
     "SGD": {
-        "momentum": (0.0, 0.9, 0.3, 1.0, 1.2),
-        "dampening": (0.0, 0.4, 1.0, 1.5, -0.5),
+        "momentum": (None, 0.0, 0.9, 0.3, Among(1.0, 1.2, 1)),
+        "dampening": (None, 0.4, 1.0, Among(1.5, -0.5)),
         "weight_decay": _DECAY,
-        "nesterov": _FLAG,
+        "nesterov": _ON,
+        "fused": _ON,
     },
-    "Adam": {**_ADAM, "amsgrad": _FLAG},
-    "AdamW": {**_ADAM, "amsgrad": _FLAG},
+    "Adam": {**_ADAM, "amsgrad": _ON, "fused": _ON},
+    "AdamW": {**_ADAM, "amsgrad": _ON, "fused": _ON},
     "Adamax": _ADAM,
     "Adagrad": {
-        "lr_decay": (0.0, 0.5, 1e-3, 3.0),
+        "lr_decay": (None, 0.5, Among(1e-3, 3.0)),
         "weight_decay": _DECAY,
-        "initial_accumulator_value": (0.0, 0.3, 10.0),
+        "initial_accumulator_value": (None, 0.3, Among(10.0, 1)),
         "eps": _EPS,
+        "fused": _ON,
     },
-    "Adadelta": {"rho": (0.9, 0.0, 0.4, 1.0), "eps": (1e-6, *_EPS[1:]), "weight_decay": _DECAY},
+    "Adadelta": {"rho": (None, 0.0, 0.4, 1.0), "eps": _EPS, "weight_decay": _DECAY},
     "RMSprop": {
-        "alpha": (0.99, 0.0, 0.5, 1.0),
+        "alpha": (None, 0.0, 0.5, 1.0),
         "eps": _EPS,
         "weight_decay": _DECAY,
-        "momentum": (0.0, 0.8, 1.0),
-        "centered": _FLAG,
+        "momentum": (None, 0.8, 1.0),
+        "centered": _ON,
     },
     "Rprop": {
-        "etas": ((0.5, 1.2), (0.1, 3.0), (0.9, 1.01)),
-        "step_sizes": ((1e-6, 50.0), (0.05, 0.2), (0.0, 0.01), (0.5, 0.5), (2.0, 9.0)),
+        "etas": (None, (0.1, 3.0), (0.9, 1.01)),
+        "step_sizes": (None, (0.05, 0.2), (0.0, 0.01), (0.5, 0.5), (2.0, 9.0)),
     },
 }
-_FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
-_REAL = ("float32", "float64", "bfloat16", "float16")
-_DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan", "late")
-_ABSENCES = ([1], [2], [1, 2, 3], [2, 4], list(range(1, 41)), [3, 4, 5])
+_COMPLEX, _SPARSE = "functional.complex", "functional.sparse"
 
 
-def _options(choose: Choose, algorithm: str) -> dict[str, Any]:
-    forced = choose.forced[0]
-    names = [name for name in (*_OPTIONS[algorithm], "maximize") if name in choose.axes]
-    options = {name: choose(name) for name in names if choose.wants(name) or choose.chance()}
-    if forced == "dampening":
-        options["momentum"] = options.get("momentum") or 0.9  # without which it has no effect
-    if options.get("nesterov") and forced in ("momentum", "dampening"):
-        del options["nesterov"]
-    if options.get("nesterov"):
-        options |= {"momentum": options.get("momentum") or 0.9, "dampening": 0.0}
-    if options.get("centered") and options.get("alpha") == 0:  # the variance would be round-off alone
-        del options["centered" if forced == "alpha" else "alpha"]
-    return options
-
-
-def _trajectory(algorithm: str, given: dict[str, Any] | None = None) -> Callable[[Choose], Trajectory]:
-    def build(choose: Choose) -> Trajectory:
-        def pick(axis: str, otherwise: Any, one_in: int = 2) -> Any:
-            return choose.rarely(axis, one_in) if axis in choose.axes else otherwise
-
-        options = _options(choose, algorithm) if given is None else dict(given)
-        kernel, steps = pick("kernel", "", 4), pick("steps", 6, 4)
-        weights = []
-        for _ in range(pick("count", 2)):
-            shape, dtype, gradients = pick("shape", (4,)), pick("dtype", "float32"), pick("gradients", "random")
-            trait = pick("trait", "", 4)
-            if trait == "transposed" and kernel == "fused":  # fused kernels ignore strides
-                trait = ""
-            view = pick("view", "", 4)
-            view = "" if kernel == "fused" else view
-            shape = (3, 2) if "transposed" in (trait, view) else shape
-            gradients = "random" if gradients == "nan" and (algorithm == "Rprop" or kernel == "fused") else gradients
-            if algorithm == "SGD" and kernel == "fused" and "16" in dtype:  # torch.optim itself is wrong there
-                dtype = "float32"
-            if options.get("centered") and dtype == "float16":  # squares underflow, and luck decides on a NaN
-                dtype = "bfloat16"
-            weights.append(
-                Weight(shape, dtype, gradients, pick("absent", []), view=view, **{trait: True} if trait else {})
-            )
-        if "absent" in choose.axes and choose.chance():
-            weights.insert(choose.number(0, len(weights)), Weight())
-        options |= {kernel: True} if kernel else {}
-        variant = choose("variant") if "variant" in choose.axes else ""
-        rest = (steps, pick("scale", 1.0, 3), pick("flat", False, 4), variant)
-        return Trajectory(choose.number(0, 99), algorithm, choose("lr"), options, weights, *rest)
-
-    return build
-
-
-def _busy(algorithm: str, decay: bool) -> Callable[[Choose], Trajectory]:
-    """Every term at once, so that each kind of gradient meets each. Decay would hide a gradient of zero."""
-    options = {name: value for name, value in BUSY[algorithm].items() if decay or name != "weight_decay"}
-    return _trajectory(algorithm, options)
-
-
-def _unequal_betas(choose: Choose) -> Trajectory:
-    """Long enough for one bias correction to reach 1 while the other is far from it."""
-    options = {"betas": choose("betas")}
-    return Trajectory(0, choose("algorithm"), 0.01, options, [Weight((2,), "float64", "steady")], steps=70)
-
-
-def _long(choose: Choose) -> Trajectory:
-    """Past the step counts at which a counter in bfloat16 stalls (256), and a bias correction might be dropped."""
-    algorithm = choose("algorithm")
-    options: dict[str, Any] = (
-        {"betas": (0.99, 0.999)} if "betas" in _OPTIONS[algorithm] else {"momentum": 0.9} if algorithm == "SGD" else {}
-    )
-    options |= {"lr_decay": 0.1} if algorithm == "Adagrad" else {}
-    weights = [Weight((2,), "float64", "steady"), Weight((2,), "bfloat16", "late", from_zero=True)]
-    return Trajectory(0, algorithm, 0.01, options, weights, steps=1100)
-
-
-def spaces() -> dict[str, list[Space]]:
-    def over(algorithms: Sequence[str], each: int, without: Sequence[str] = (), **more: Sequence[Any]) -> list[Space]:
-        def axes(algorithm: str) -> dict[str, Sequence[Any]]:
-            options = {"lr": (0.1, 0.0, 1e-3, 1.5), **_OPTIONS[algorithm], "maximize": _FLAG, **more}
-            if "kernel" in options and algorithm in _FUSED:
-                options["kernel"] = (*options["kernel"], "fused")
-            return {name: values for name, values in options.items() if name not in without}
-
-        return [Space(_trajectory(algorithm), axes(algorithm), each) for algorithm in algorithms]
-
-    def busily(algorithms: Sequence[str], **axes: Sequence[Any]) -> list[Space]:
-        builds = [_busy(algorithm, decay) for algorithm in algorithms for decay in _FLAG]
-        return [Space(build, {"lr": (0.1,), **axes}, 1) for build in builds]
-
-    tensors: dict[str, Any] = {
-        "shape": ((4,), (), (0,), (2, 3), (1,), (3, 1, 13)),
-        "dtype": _REAL,
-        "gradients": _DENSE,
-        "scale": (1.0, 1e-4, 1e3, 1e-9),
+def _features(algorithm: str) -> dict[str, Any]:
+    by_param = step_param_owner(Trajectory(algorithm=algorithm))
+    found = {
+        **{
+            f"options_{name}": values
+            for name, values in (_OPTIONS[algorithm] | {"maximize": _ON, "foreach": _ON}).items()
+        },
+        "lr": Feature((0.1, 0.0, 1e-3, Among(1.5, 1)), "functional.step"),
+        "default_lr": Feature(_BOTH, "functional.defaults"),
+        "lr_shape": (None, (), (1,)),
         "count": (2, 1, 5),
-        "steps": (6, 1, 40),
-        "trait": ("", "from_zero", "transposed", "plain_tensor"),
-        "view": ("", "strided", "transposed"),
-        "flat": _FLAG,
+        "scale": (1.0, 1e-4, 1e3, 1e-9),
+        "Weight_shape": ((4,), (), (0,), (2, 3), Among((1,), (3, 1, 13))),
+        "Weight_dtype": Feature(("float32", "float64", "bfloat16", "float16"), "functional.step"),
+        "Weight_gradients": Feature(DENSE, "functional.step"),
+        "Weight_view": Feature(("", "strided", "transposed", "graph"), "functional.step"),
+        **dict.fromkeys(("Weight_transposed", "Weight_from_zero", "Weight_plain_tensor", "flat", "in_tuples"), _BOTH),
+        "Steps_times": (0, 8, 70),
+        "complex": Feature(("", Among("complex64", "complex128")), _COMPLEX, "Weight_dtype"),
+        "conjugate": Feature(("", "conjugate"), _COMPLEX, "Weight_view"),
+        "Weight_unlisted": Feature(_BOTH, by_param),
+        "Steps_by_param": Feature(_BOTH, by_param),
+        "Steps_omit": Feature(([], Among([0], [1])), by_param),
+        "Steps_none": ([], [0], Among([1], [0, 1])),
+        "looked_up": Feature(_BOTH, "functional.lookup" if algorithm in WITH_STEP_PARAM else by_param),
+        "beside": ("", "decoys", "own", "reused"),
+        "positional": _BOTH,
+        "Miscount_how": ("", Among("fewer", "none"), "more-none"),
+        "BuildInvalid_options": ({}, Among(*(one for one in ops.invalid_options(algorithm) if "nan" not in repr(one)))),
     }
-    kernels: dict[str, Any] = {"kernel": ("", "foreach")}
-    by_param = ("", "listed", "mixed")
-    rest = [name for name in ALGORITHMS if name not in WITH_STEP_PARAM]
-    sparse: dict[str, Any] = {
-        "gradients": ("repeated", "sparse", "random"),
-        "shape": ((5, 2), (4,), (1, 3)),
-        "dtype": _REAL[:2],
+    if algorithm in TAKE_SPARSE:
+        return found | {"sparse": Feature(("", *SPARSE), _SPARSE, "Weight_gradients")}
+    return found | {"RefuseSparse_stepped": _BOTH}
+
+
+_CONSTRAINTS: list[Any] = [
+    lambda options_nesterov, options_momentum, options_dampening: (
+        not options_nesterov or (options_momentum and not options_dampening)
+    ),
+    requires("options_dampening", "options_momentum"),  # without which it has no effect
+    *excludes("options_foreach", "options_fused", "beside"),
+    *excludes(
+        "options_fused", "Weight_transposed", "Weight_view", "complex", "beside", "sparse"
+    ),  # they ignore strides
+    lambda options_fused, Weight_gradients: not options_fused or Weight_gradients not in ("nan", "inf"),
+    lambda options_fused, options_momentum, Weight_dtype: (
+        not options_fused or "16" not in Weight_dtype
+    ),  # SGD's is wrong
+    # The variance would be round-off alone. In float16 squares underflow, and luck decides on a NaN.
+    lambda options_centered, options_alpha, Weight_dtype: (
+        not options_centered or (options_alpha != 0 and Weight_dtype != "float16")
+    ),
+    lambda options_etas, Weight_gradients: Weight_gradients != "nan",
+    lambda default_lr, lr, lr_shape: not default_lr or (lr == 0.1 and lr_shape is None),
+    *(
+        Rule(("lr_shape", name), lambda shape, on: shape is None or not on)
+        for name in ("options_foreach", "options_fused")
+    ),
+    lambda Weight_shape, Weight_transposed, Weight_view: (
+        Weight_shape == (2, 3) or not (Weight_transposed or Weight_view == "transposed")
+    ),
+    *excludes("flat", "Weight_transposed"),
+    lambda complex, Weight_dtype: not complex or Weight_dtype == "float32",
+    lambda complex, Weight_gradients: not complex or Weight_gradients not in ("nan", "inf"),
+    requires("conjugate", "complex"),
+    *excludes("conjugate", "Weight_view"),
+    requires("Steps_omit", "Steps_by_param"),
+    *excludes("looked_up", "Weight_unlisted"),
+    lambda Miscount_how, looked_up, Weight_unlisted, count: (
+        Miscount_how != "fewer" or not (looked_up or (Weight_unlisted and count == 1))
+    ),
+    lambda sparse, Weight_gradients, Weight_shape, Weight_dtype: (
+        not sparse or (Weight_gradients == "random" and Weight_shape not in ((), (0,)) and "16" not in Weight_dtype)
+    ),
+    *excludes("sparse", "options_weight_decay", "Weight_view", "complex", "options_foreach"),
+]
+
+
+def _build(algorithm: str, row: Row, details: random.Random) -> Trajectory:
+    """One weight has all the traits of the row. The others share some."""
+    traits = given(row, "Weight")
+    for name, field in (("complex", "dtype"), ("conjugate", "view"), ("sparse", "gradients")):
+        traits |= {field: row[name]} if row.get(name) else {}
+    weights = [Weight(**traits)]
+    for _ in range(row["count"] - 1):
+        shared = [name for name in ("shape", "dtype", "unlisted") if name in traits and details.random() < 0.5]
+        weights.append(Weight(**{name: traits[name] for name in shared}))
+    own = fields(row, Trajectory) | ({"lr": None} if row.get("default_lr") else {})
+    return Trajectory(
+        details.randrange(100),
+        algorithm,
+        options=given(row, "options"),
+        weights=details.sample(weights, len(weights)),
+        **own,
+    )
+
+
+def _read(case: Trajectory) -> Iterator[tuple[str, Any]]:
+    yield from {"count": len(case.weights), "default_lr": case.lr is None}.items()
+    # These take the place of the plain values.
+    yield from [("lr", 0.1)] * (case.lr is None)
+    yield from (("Weight_dtype", "float32") for weight in case.weights if "complex" in weight.dtype)
+    yield from (("Weight_gradients", "random") for weight in case.weights if weight.gradients in SPARSE)
+
+
+def _design(algorithm: str) -> Design:
+    features = _features(algorithm)
+    operations = [ops.Steps, ops.Edit, ops.Rival, ops.Miscount, ops.BuildEmpty, ops.BuildInvalid]
+    return Design(
+        kinds=(Trajectory, Weight),
+        features=features,
+        constraints=_CONSTRAINTS,
+        build=partial(_build, algorithm),
+        base=("functional.step",),
+        operations=operations + [ops.RefuseSparse] * (algorithm not in TAKE_SPARSE),
+        filler=partial(ops.Steps, 3),
+        read=_read,
+        further={"functional.step": 60, "functional.sparse": 30 * (algorithm in TAKE_SPARSE)},
+        explored=1,
+        fixed={"algorithm": algorithm, "in_ddp": ""},
+    )
+
+
+def _in_ddp(algorithm: str) -> Design:
+    """On ranks, so it meets the options alone."""
+    options = {
+        name: values for name, values in _OPTIONS[algorithm].items() if name in ("momentum", "nesterov", "amsgrad")
     }
-    return {
-        "functional.step": [
-            *over(ALGORITHMS, 3, **tensors, **kernels),
-            *busily(ALGORITHMS, gradients=_DENSE, dtype=_REAL),
-            Space(_long, {"algorithm": ALGORITHMS}, 1),
-            *(
-                Space(_unequal_betas, {"algorithm": [name], "betas": ((0.5, 0.999), (0.999, 0.5))}, 1)
-                for name in _OPTIONS
-                if "betas" in _OPTIONS[name]
-            ),
-        ],
-        "functional.step-param": [
-            *over(WITH_STEP_PARAM, 2, **tensors, **kernels, variant=by_param),
-            *busily(WITH_STEP_PARAM, gradients=_DENSE),
-        ],
-        "functional.step-param.all": over(rest, 2, dtype=_REAL, count=(2, 5), variant=by_param),
-        "functional.none-gradient": over(ALGORITHMS, 2, absent=_ABSENCES, count=(2, 1, 4), variant=("", "with-none")),
-        "functional.complex": [
-            *over(
-                ALGORITHMS,
-                2,
-                dtype=("complex64", "complex128", "float32"),
-                shape=((4,), (), (2, 2)),
-                view=("", "strided"),
-                variant=by_param[:2],
-            ),
-            *busily(ALGORITHMS, dtype=("complex64",), view=("conjugate",), variant=by_param[:2]),
-        ],
-        "functional.defaults": over(ALGORITHMS, 2, lr=(None,), dtype=("float64",), scale=(1.0, 1e-6)),
-        "functional.positional": over(ALGORITHMS, 2, lr=(0.1,)),
-        "functional.isolation": [
-            *over(ALGORITHMS, 2, lr=(0.1,), dtype=_REAL[:3]),
-            *over(WITH_STEP_PARAM, 2, lr=(0.1,), variant=("by-param",)),
-        ],
-        "functional.invalid": over(
-            ALGORITHMS,
-            2,
-            [name for table in _OPTIONS.values() for name in table],
-            lr=(0.1,),
-            count=(1, 2, 5),
-            variant=("fewer", "more", "none"),
+    options |= {"weight_decay": (None, 0.3), "maximize": _ON}
+    features = {f"options_{name}": values[:3] for name, values in options.items()}
+    return Design(
+        kinds=(Trajectory, Weight),
+        features={name: Feature(values, "functional.in-ddp") for name, values in features.items()}
+        | {"in_ddp": ("one-bucket", "many-buckets")},
+        constraints=[requires("options_nesterov", "options_momentum")],
+        build=lambda row, details: dataclasses.replace(
+            _build(algorithm, row | {"count": 2}, details), ops=[ops.Steps(4)]
         ),
-        "functional.sparse": [
-            *over(TAKE_SPARSE, 3, ["weight_decay"], **sparse),
-            *over(["SGD"], 2, ["weight_decay"], **sparse, variant=("listed",)),
-            *over(
-                [name for name in ALGORITHMS if name not in TAKE_SPARSE],
-                2,
-                ["betas", "eps"],
-                lr=(0.1,),
-                gradients=("sparse",),
-            ),
-        ],
-        "functional.in-ddp": over(
-            WITH_STEP_PARAM, 2, ["betas", "eps", "dampening"], lr=(0.1,), variant=("", "many-buckets")
-        ),
-    }
+        base=("functional.in-ddp",),
+        fixed={"algorithm": algorithm},
+    )
+
+
+def _lasting(row: Row, details: random.Random) -> Trajectory:
+    """Past the step counts at which a counter in bfloat16 stalls (256), and a bias correction might be dropped."""
+    slow = {"momentum": 0.9} if row["algorithm"] == "SGD" else {"lr_decay": 0.1, "betas": (0.99, 0.999)}
+    options = {name: value for name, value in slow.items() if name in _OPTIONS[row["algorithm"]]}
+    weights = [Weight((2,), "float64", "steady"), Weight((2,), "bfloat16", "late", from_zero=True)]
+    return Trajectory(0, row["algorithm"], 0.01, options=options, weights=weights, ops=[ops.Steps(1100)])
+
+
+def designs(settings: Settings) -> list[Design]:
+    keys = Design(
+        kinds=(Registry,),
+        features={
+            "kind": list(registry.KEYS),
+            "Register_key": (0, 1, 2),
+            "Register_value": ("", *registry.VALUES),
+            "Register_again": _BOTH,
+            "LookUp_key": (0, 1, 2),
+            "LookUp_arguments": list(registry.ARGUMENTS),
+        },
+        constraints=[],
+        build=lambda row, details: Registry(kind=row["kind"], algorithm=details.choice(ALGORITHMS)),
+        base=("functional.register",),
+        operations=(registry.Register, registry.LookUp),
+        filler=registry.Register,
+        explored=20,
+    )
+    lasting = Design((Trajectory,), {"algorithm": ALGORITHMS}, [], _lasting, ("functional.step",), fixed={"lr": 0.01})
+    return [*map(_design, ALGORITHMS), lasting, *map(_in_ddp, WITH_STEP_PARAM), keys]

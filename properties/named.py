@@ -1,245 +1,378 @@
-"""Which programs each clause of the named optimizer gets."""
+"""The features of the part `named_optimizer`, and the constraints among them."""
 
-from collections.abc import Sequence
+import dataclasses
+import random
+from collections.abc import Iterator
 from typing import Any
 
-from conformance.named.clauses import construction, loading, protocol, refusals, shards
+from conformance.named import operations as ops
+from conformance.named.cases import GLUES, Param, Program, Redistributed, Shard, Shards
+from conformance.named.clauses.shards import RECOUNTS, RELAYOUTS
+from conformance.named.operations import groups, loading, protocol, refusals, training
 from conformance.named.optimizers import WRAPPED
+from conformance.named.side import FORMS, GIVEN, PASSINGS
+from conformance.runner.settings import Settings
 
-from . import programs as draw
-from .programs import Axes
-from .space import Space
+from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
 
-_ALL = [name for name in WRAPPED if name != "LBFGS"]
-_STATEFUL = [name for name in _ALL if WRAPPED[name].stateful]
-_CORE = [name for name in _STATEFUL if not WRAPPED[name].foreign_state]
-_DENSE = [name for name in _CORE if not WRAPPED[name].sparse]
-_FEW = ["Adam", "Momentum", "Adagrad", "Factored", "PlainNumbers"]
-_WITH_TENSORS = _FEW[:-1]
-_LOOKS = ("", "looked-at")
-_SCHEDULERS = ("step", "lambda", "cosine", "one-cycle", "swa")
+_NAMES = {
+    "": ["m", "b", "z", "a", "k", "c"],
+    "dotted": ["layers.10.weight", "layers.2.weight", "layers.1.weight", "layers.1.weight_g", "layers.1", "head.bias"],
+    "wrapper-like": ["module.w", "w", "_orig_mod.w", "module.module.w", "x.module.w", "_fsdp_wrapped_module.w"],
+    "reserved": ["state", "params", "step", "lr", "param_groups", "exp_avg"],
+    "digits": ["1", "0", "10", "2", "01", "-1"],
+    "case-and-space": ["W", "w", " w", "", "größe", "权重"],
+}
+_NOTES = Among(0, False, "", "decay", [1, 2], (1, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1, "none")
+_BOTH = (False, True)
+_LOADS = [name for name in ops.__all__ if issubclass(getattr(ops, name), loading.Load)]
+_SHARDABLE = ("Adam", "AMSGrad", "SGD", "Momentum", "Adamax", "PlainNumbers")
+_FORMS, _IDENTITY = "named.groups.forms", "named.load.group-identity"
+
+_SETUP: dict[str, Any] = {
+    "optimizer": (
+        *("Adam", Among("AMSGrad", "AdamW"), "SGD", Among("Momentum", "Nesterov"), "Adagrad", "Rprop"),
+        Among("Adamax", "Adadelta", "RMSprop", "CenteredRMSprop", "RAdam"),
+        *(Among("NAdam", "ASGD"), Among("Adafactor", "Muon"), "SparseAdam", "SparseMomentum"),
+        *("PlainNumbers", "Factored", "PerAxis", Among("MasterWeights", "Containers")),
+    ),
+    "count": (4, 1, 2, 12),
+    "names": list(_NAMES),
+    "Param_shape": ((2, 3), (), (1,), Among((0,), (2, 0)), Among((3,), (2, 1, 2), (1, 1)), (70, 64)),
+    "Param_dtype": ("float32", "float64", "bfloat16", "float16", "complex64"),
+    **dict.fromkeys(("Param_frozen", "Param_transposed", "Param_plain_tensor", "flat"), _BOTH),
+    "options_lr": (None, 0.0, Among(1 / 3, 1)),
+    "options_tensor_lr": (None, 0.2),
+    "options_weight_decay": (None, 0.1),
+    "options_foreach": (None, True),
+    "options_fused": (None, True),
+    "all_options": _BOTH,
+    "filled_groups": Feature((0, 1, 2, 3, 11), _FORMS),
+    "empty_groups": Feature((0, 1), _FORMS),
+    "spare": Feature(_BOTH, _FORMS),
+    "groups_lr": Feature((None, 0.0), _FORMS),
+    "groups_tensor_lr": Feature((None, 0.3), _FORMS),
+    "groups_weight_decay": Feature((None, Among(0.2, 0.0)), _FORMS),
+    "note": Feature((None, _NOTES), _FORMS),
+}
+_FEATURES: dict[str, Any] = {
+    **_SETUP,
+    "form": list(FORMS),
+    "given": list(GIVEN),
+    "passing": PASSINGS,
+    "tied": Feature(_BOTH, "named.tied"),
+    "confusable": Feature(("", "joined", "empty"), _IDENTITY),
+    "layout": Feature(("", Among("rows", "columns")), costly=True),
+    **dict.fromkeys(("in_tuple", "in_generator", "listed_twice", "live_groups", "stateless", "precision"), _BOTH),
+    **dict.fromkeys(("identity", "atomic_loads", "atomic_adds"), _BOTH),
+    "Step_times": (0, Among(3, 12)),
+    "Step_skip": ([], Among([0], [1], [1, 2])),
+    "Step_scale": (None, 0.0, 1e-6, 1e25),
+    "Step_closure": ("", *training.CLOSURES),
+    "Schedule_kind": ("", "lambda", "cosine", "one-cycle", "swa"),
+    "Schedule_momentum": ("", "one-cycle-momentum", "cyclic-momentum"),
+    "BuildInvalid_flaw": ("", *groups.FLAWS),
+    **{f"Resume_{f.name}": _BOTH for f in dataclasses.fields(ops.Resume)},
+    "Resume_primed": ("", *loading.PRIMINGS),
+    "AddGroup_size": (0, 2),
+    "AddGroup_options": ({}, Among({"lr": 0.07}, {"lr": 0.0}, {"note": 0})),
+    "AddGroup_form": list(FORMS),
+    "AddInvalid_flaw": ("", *groups.FLAWS),
+    "LoadPartial_omit": ("", *loading.OMISSIONS),
+    "LoadDamaged_flaw": ("", *refusals.MISMATCHES),
+    "LoadReshaped_how": ("", *refusals.RESHAPES),
+    "LoadUnmatched_kind": ("", *refusals.STRANGERS),
+    **dict.fromkeys(("LoadTooEarly_stepped", "LoadTooEarly_looked_at", "LoadAhead_looked_at"), _BOTH),
+    "LoadAhead_overwritten": Feature(_BOTH, "named.load.missing-state"),
+    **dict.fromkeys(("InitState_twice", "StepHooks_raising", "CheckpointHooks_raising"), _BOTH),
+    "ZeroGrad_arguments": protocol.CLEARINGS,
+    "CheckpointHooks_edit": ("", *protocol.EDITS),
+    "Copy_how": ("", *protocol.COPIES),
+}
 
 
-def spaces(accelerated: bool) -> dict[str, list[Space]]:
-    def programs(
-        script: str,
-        optimizers: Sequence[str],
-        each: int,
-        about: str = "",
-        any_dtype: bool = False,
-        amend: Any = None,
-        **own: Any,
-    ) -> Space:
-        """`about` names the axes of the set-up that are forced beside the optimizer and the clause's own, or is `*`."""
-        own |= {"event": draw.EVENTS} if {"?", "!"} & set(script) else {}
-        own |= {"resumption": ("", *loading.RESUMPTIONS)} if "resume" in script else {}
-        axes = draw.setup_axes(optimizers, accelerated, **own)
-        background = () if about == "*" else axes.keys() - {"optimizer", *own, *about.split()}
-        return Space(draw.program(script, any_dtype, amend), axes, each, background)
+def _other_dtypes(optimizer: str, dtype: str) -> bool:
+    return WRAPPED[optimizer].foreign_state or (WRAPPED[optimizer].own_dtypes and dtype != "float32")
 
-    def crossed(script: str, optimizers: Sequence[str], amend: Any = None, **axes: Sequence[Any]) -> list[Space]:
-        """Each optimizer with each value of each axis. They differ in which state is a scalar, and in its dtype."""
-        alone = ({axis: [value]} for axis, values in axes.items() for value in values)
-        return [programs(script, optimizers, 1, "", False, amend, **one) for one in alone]
 
-    def layouts(each: int, *variants: str) -> list[Space]:
-        owners = [(0, 1), (1, 0), (1, 1), (0, 1, 0, 1, 0, 1), (2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)]
-        axes = {"owners": owners, "even": (True, False), "dim": (0, 1), "dtype": draw.DTYPES[:3]}
-        return [Space(draw.shards, axes | ({"variant": variants} if variants else {}), each)]
+_OF_THE_SETUP: list[Any] = [
+    # What torch.optim takes.
+    lambda optimizer, Param_shape: not WRAPPED[optimizer].matrices_only or Param_shape in ((2, 3), (70, 64)),
+    lambda optimizer, Param_dtype: not WRAPPED[optimizer].real_only or Param_dtype != "complex64",
+    lambda optimizer, Param_dtype: not WRAPPED[optimizer].sparse or "16" not in Param_dtype,
+    lambda optimizer, options_lr: not WRAPPED[optimizer].sparse or options_lr != 0,
+    *(
+        Rule(("optimizer", name), lambda o, on: on is None or o in ("Adam", "AMSGrad"))
+        for name in ("options_tensor_lr", "groups_tensor_lr", "options_fused")
+    ),
+    lambda optimizer, options_foreach: not options_foreach or WRAPPED[optimizer].in_registry,
+    *(
+        Rule(("optimizer", name), lambda o, on: on is None or "weight_decay" in WRAPPED[o].decoys)
+        for name in ("options_weight_decay", "groups_weight_decay")
+    ),
+    lambda optimizer, all_options: not all_options or WRAPPED[optimizer].decoys,
+    lambda options_lr, options_tensor_lr: options_lr is None or not options_tensor_lr,
+    lambda options_weight_decay, all_options: not (options_weight_decay and all_options),
+    *excludes("options_foreach", "options_fused", "options_tensor_lr", "groups_tensor_lr"),
+    *excludes("Param_transposed", "options_fused", "flat"),
+    lambda options_fused, Param_dtype: not options_fused or Param_dtype != "complex64",
+    lambda Param_transposed, Param_shape: not Param_transposed or Param_shape in ((2, 3), (70, 64)),
+    # What there are enough parameters and groups for.
+    lambda count, filled_groups, spare: filled_groups + spare <= count,
+    lambda count, Param_frozen: count > 1 or not Param_frozen,
+    *(requires(name, "filled_groups") for name in ("empty_groups", "spare", "note")),
+    *(
+        Rule((name, "filled_groups"), lambda value, filled: value is None or filled)
+        for name in ("groups_lr", "groups_tensor_lr", "groups_weight_decay")
+    ),
+    lambda groups_lr, groups_tensor_lr: groups_lr is None or not groups_tensor_lr,
+]
+_CONSTRAINTS: list[Any] = [
+    *_OF_THE_SETUP,
+    *(requires(name, "filled_groups") for name in ("form", "in_tuple", "in_generator", "listed_twice")),
+    *excludes("in_tuple", "in_generator"),
+    requires("listed_twice", "tied"),
+    requires("Resume_by_alias", "tied"),
+    *excludes(
+        "passing", "names", "tied", "Param_plain_tensor", "confusable", when="module".__eq__
+    ),  # a ParameterDict's
+    lambda confusable, count, filled_groups: confusable != "joined" or (count, filled_groups) == (4, 2),
+    *excludes("confusable", "names", "spare", "tied", when="joined".__eq__),
+    lambda confusable, empty_groups, filled_groups: confusable != "empty" or (filled_groups and not empty_groups),
+    # What a demand is about, and which loads need it.
+    *(requires(name, "Resume") for name in ("live_groups", "stateless", "precision", "identity")),
+    requires("identity", "confusable"),
+    requires("confusable", "identity"),
+    lambda precision, optimizer, Param_dtype: not precision or _other_dtypes(optimizer, Param_dtype),
+    *(
+        Rule((load, "precision", "optimizer", "Param_dtype"), lambda on, p, *of: not on or p or not _other_dtypes(*of))
+        for load in _LOADS
+    ),
+    lambda stateless, optimizer: not stateless or optimizer == "SGD",
+    lambda Resume, stateless, optimizer: not Resume or stateless or optimizer != "SGD",
+    *excludes(
+        "optimizer",
+        *(name for name in _LOADS if name != "Resume"),
+        "Resume_primed",
+        "Resume_by_alias",
+        when="SGD".__eq__,
+    ),
+    requires("atomic_loads", "LoadDamaged", "LoadReshaped", "LoadTooEarly"),
+    requires("atomic_adds", "AddInvalid"),
+    lambda AddInvalid_flaw, atomic_adds: atomic_adds or AddInvalid_flaw in ("", *groups.FLAWS_OF_ADDITIONS),
+    requires("CheckpointHooks", "live_groups"),
+    *(Rule((load, "Schedule", "live_groups"), lambda on, scheduled, live: live or not (on and scheduled)) for load in _LOADS),
+    requires("Resume_before_scheduler", "live_groups"),
+    # What an operation acts on.
+    requires("AddGroup", "spare"),
+    lambda AddGroup_size, count: not AddGroup_size or count > 2,
+    lambda BuildInvalid_flaw, filled_groups: BuildInvalid_flaw != "repeated" or filled_groups > 1,
+    lambda Schedule_momentum, optimizer: not Schedule_momentum or WRAPPED[optimizer].has_momentum,
+    *excludes("Schedule_momentum", "Schedule_kind"),
+    requires("Resume_before_scheduler", "Schedule"),
+    *excludes(
+        "Resume_rewind",
+        "Resume_reorder",
+        "Resume_defaults",
+        "Resume_regrown",
+        "Resume_primed",
+        "Resume_before_scheduler",
+    ),
+    lambda Resume_rewind, Resume_again, Resume_in_place: not (Resume_rewind and Resume_again) or Resume_in_place,
+    lambda Resume_rewind, Resume_direct, Resume_in_place: not (Resume_rewind and Resume_direct and Resume_in_place),
+    *excludes("Resume_direct", "Resume_cpu"),
+    *excludes("Resume_reorder", "Resume_before_scheduler"),
+    lambda Resume_regrown, filled_groups: not Resume_regrown or filled_groups > 1,
+    *excludes("Resume_regrown", "empty_groups", "confusable"),
+    *excludes("optimizer", "Resume_regrown", "LoadTooEarly", "LoadAhead", when=lambda name: WRAPPED[name].eager),
+    *excludes("optimizer", "Resume_primed", "InitState", "ScaledSteps", when=lambda name: WRAPPED[name].sparse),
+    *excludes("optimizer", "LoadReshaped", when=lambda name: name in ("PlainNumbers", "MasterWeights")),
+    lambda optimizer, LoadDamaged_flaw: (
+        optimizer not in ("PlainNumbers", "MasterWeights") or LoadDamaged_flaw not in refusals.MISMATCHES[6:]
+    ),
+    *excludes("optimizer", "Exchange", when=lambda name: not WRAPPED[name].differentiable),
+    *excludes("precision", "Exchange", "CheckpointHooks"),
+    *excludes("Exchange", "tied", "confusable", "Schedule"),
+    lambda LoadAhead, count, spare, Param_frozen: not LoadAhead or count - spare - Param_frozen > 1,
+    lambda LoadReshaped_how, count, Param_shape: (
+        LoadReshaped_how in ("", "longer", "leading-one") or count > 2 or Param_shape == (2, 3)
+    ),
+    lambda LoadUnmatched_kind, filled_groups: LoadUnmatched_kind != "merged" or filled_groups > 1,
+    lambda LoadUnmatched_kind, count, filled_groups, spare: (
+        LoadUnmatched_kind != "split" or count - spare > max(filled_groups, 1)
+    ),
+    lambda LoadUnmatched_kind, spare: LoadUnmatched_kind != "ungrouped" or spare,
+    lambda ScaledSteps, Param_dtype: not ScaledSteps or Param_dtype in ("float32", "float64"),
+    lambda count, spare, Param_frozen: count > 2 or not (spare and Param_frozen),
+    # What fully_shard and DTensor take.
+    lambda layout, optimizer: not layout or optimizer in _SHARDABLE,
+    lambda layout, Param_shape: not layout or Param_shape in ((2, 3), (1,), (3,)),
+    lambda layout, Param_dtype: not layout or Param_dtype != "complex64",
+    *excludes(
+        "layout",
+        "Param_transposed",
+        "Param_plain_tensor",
+        "flat",
+        "options_fused",
+        "options_foreach",
+        "Copy",
+        "ScaledSteps",
+    ),
+    lambda layout, count: not layout or count < 12,
+    lambda layout, LoadDamaged_flaw: not layout or LoadDamaged_flaw not in refusals.MISMATCHES[6:],
+]
 
-    damage = (*refusals.MISMATCHES, *refusals.RESHAPES)
-    spread: Axes = {
-        "optimizer": ["Adam", "AMSGrad", "Momentum", "RMSprop", "Adadelta", "PlainNumbers"],
-        "dtype": draw.DTYPES[:3],
-        "shape": [(6, 6), (1,), (5, 2), (2, 3, 2)],
-    }
-    forms = construction.FORMS
-    return {
-        "named.construct": [programs("", _ALL, 2, "grouping options trait", variant=construction.CONSTRUCTIONS)],
-        "named.step": [
-            programs("? step ? ?", _ALL, 3, "*", any_dtype=True),
-            programs("? schedule step ?", _FEW, 2, scheduler=_SCHEDULERS[:3]),
-        ],
-        "named.groups.forms": [
-            programs("?", _FEW, 3, "trait shapes", variant=forms, note=draw.NOTES, grouping=draw.GROUPINGS[1:])
-        ],
-        "named.groups.invalid": [
-            programs("", _FEW, 4, variant=construction.INVALID_GROUPS, grouping=draw.GROUPINGS[2:], count=(3, 2, 6))
-        ],
-        "named.groups.add": [
-            programs(
-                "? add ? step add step resume !",
-                _CORE,
-                2,
-                "names options",
-                amend=draw.with_spares,
-                variant=construction.INVALID_ADDITIONS,
-                form=forms,
-            )
-        ],
-        "named.groups.add-atomic": [
-            programs(
-                "? add ?",
-                _FEW,
-                2,
-                amend=draw.with_spares,
-                variant=construction.INVALID_GROUPS,
-                form=forms,
-                count=(6, 3, 12),
-            )
-        ],
-        "named.groups.generator": [programs("step", _FEW, 2, variant=forms, grouping=draw.GROUPINGS[1:])],
-        "named.tied": [
-            programs(
-                "step ?",
-                _FEW,
-                3,
-                "grouping names",
-                amend=draw.with_aliases,
-                variant=construction.TIES,
-                alias=("~", "!"),
-            )
-        ],
-        "named.save.format": [programs("? step ?", _CORE, 2, "*", note=draw.NOTES)],
-        "named.load.resume": [
-            programs("? step ? resume ! resume", _CORE, 5, "*", note=draw.NOTES),
-            programs("skip resume", _CORE, 2),
-            *crossed("step step resume", _CORE, shapes=["scalars"], dtype=["bfloat16"]),
-            programs("step resume", _FEW[:1], 2, "options", amend=draw.with_shared_options, grouping=("two", "three")),
-            programs("step set resume add", _FEW[:2], 2, amend=draw.with_a_late_addition, form=forms[:1]),
-        ],
-        "named.load.in-place": [programs("step ?", _CORE, 2, "*", note=draw.NOTES)],
-        "named.load.uninitialised": [
-            programs("step", [name for name in _CORE if name != "Adagrad"], 2, variant=_LOOKS)
-        ],
-        "named.load.mismatch": [
-            programs("step ?", _CORE, 4, "grouping options", variant=refusals.MISMATCHES, note=draw.NOTES[:3])
-        ],
-        "named.load.partial": [programs("step ?", _FEW, 4, "grouping names", variant=loading.OMISSIONS)],
-        "named.load.live-groups": [
-            programs("step ? resume set step ? resume set", _FEW, 2, "grouping options", note=draw.NOTES[:5]),
-            programs("schedule step resume step ! resume", _FEW, 2, scheduler=_SCHEDULERS),
-            programs("step resume add step set", _FEW, 2, amend=draw.with_spares, form=forms[:1]),
-        ],
-        "named.load.scheduler-order": [
-            programs(
-                "schedule step !",
-                _FEW,
-                2,
-                "grouping options",
-                variant=("load-first", "scheduler-first"),
-                scheduler=_SCHEDULERS,
+
+def _order(first: str, second: str) -> Row | None:
+    """A scheduler's groups are fixed, and there is one. A checkpoint has no defaults."""
+    restarting = ("Exchange", "LoadTooEarly", "LoadAhead")
+    if (first == "Schedule" and second in ("Schedule", "AddGroup", "Exchange")) or first == second == "StepHooks":
+        return None
+    if second == "ReadDefaults" and first in (*restarting, "Resume"):
+        return None if first in restarting else {"Resume_rewind": True}
+    reads_groups = ("SetOption", "ReadGroups", "Schedule")
+    live = (first in _LOADS and second in reads_groups) or (first == "Schedule" and second in _LOADS)
+    return ({"live_groups": True} if live else {}) | ({"atomic_adds": True} if first == "AddInvalid" else {})
+
+
+def _params(row: Row, details: random.Random) -> list[Param]:
+    """One has all the traits of the row. The others share some, and one has an ordinary shape."""
+    count, names = row["count"], _NAMES[row["names"]]
+    names = [names[at % 6] + (f"_{at}" if at >= 6 else "") for at in range(count)]
+    params = [Param(names[0], **given({k: v for k, v in row.items() if k != "Param_frozen"}, "Param"))]
+    for at, name in enumerate(names[1:]):
+        shapes = [(2, 3)] if at == 0 else [row["Param_shape"], (2, 3), (3, 2)]
+        dtypes = [row["Param_dtype"]] * 2 + ([] if row.get("layout") else ["float32"])
+        params.append(Param(name, details.choice(shapes), details.choice(dtypes)))
+    if row.get("tied"):  # an alias sorts before its name, or after it
+        for at in {0, details.randrange(count)}:
+            params[at] = dataclasses.replace(params[at], alias=details.choice("~!") + params[at].name)
+    filled = max(row["filled_groups"], 1)
+    spares = row["spare"] * min(count - filled, 1 + (count > 2))
+    places: list[int | None] = [*((count - at) % filled for at in range(count - spares)), *[None] * spares]
+    if row.get("AddGroup") and details.random() < 0.5:
+        details.shuffle(places)
+    if row.get("confusable") == "joined":
+        glue = details.choice(GLUES)
+        names = details.choice([["a", "b", "c", f"a{glue}b{glue}c"], ["a", f"b{glue}c", f"a{glue}b", "c"]])
+        places = [0, 0, int(len(names[2]) > 1), 1]
+    frozen = details.randrange(count) if row["Param_frozen"] else None
+    params = [
+        dataclasses.replace(p, name=names[at], group=places[at], frozen=at == frozen) for at, p in enumerate(params)
+    ]
+    return details.sample(params, count)
+
+
+def _build(row: Row, details: random.Random, kind: Any = Program) -> Program:
+    params = _params(row, details)
+    groups: list[Row] = [
+        {"lr": 0.01 * (at + 2)} if details.random() < 0.6 else {} for at in range(row["filled_groups"])
+    ]
+    if groups:
+        own = details.choice(groups)
+        own |= given(row, "groups") | (
+            {} if row["note"] is None else {"note": None if row["note"] == "none" else row["note"]}
+        )
+        own.pop("lr" if "tensor_lr" in own else "", None)
+    for number in range(2 if row.get("confusable") == "empty" else row["empty_groups"]):
+        at = details.randrange(len(groups) + 1)
+        groups.insert(at, {"lr": 0.3 + number / 8})
+        params = [p if p.group is None else dataclasses.replace(p, group=p.group + (p.group >= at)) for p in params]
+    options = (WRAPPED[row["optimizer"]].others if row["all_options"] else {}) | given(row, "options")
+    return kind(details.randrange(100), options=options, params=params, groups=groups, **fields(row, kind))
+
+
+def _read(case: Program) -> Iterator[tuple[str, Any]]:
+    state, names = case.start(), {param.name for param in case.params}
+    filled = sum(map(bool, state.groups)) if case.groups else 0
+    yield from {"count": len(names), "filled_groups": filled, "empty_groups": len(case.groups) - filled}.items()
+    yield from (("names", scheme) for scheme, some in _NAMES.items() if some[0] in names)
+    yield from {"spare": bool(state.spare), "tied": any(param.alias is not None for param in case.params)}.items()
+    yield "all_options", bool(state.wrapped.others) and state.wrapped.others.items() <= case.options.items()
+    yield from (("note", "none" if own["note"] is None else own["note"]) for own in case.groups if "note" in own)
+    yield "confusable", state.is_confusable and ("empty" if len(case.groups) - filled > 1 else "joined")
+
+
+def _shards(row: Row, details: random.Random) -> Shards:
+    cut = [Shard(rank, details.randrange(2, 5) if row["uneven"] else 2) for rank in row["ranks"]]
+    return Shards(
+        details.randrange(100),
+        cut,
+        target=details.randrange(6),
+        overwritten=details.random() < 0.5,
+        **fields(row, Shards),
+    )
+
+
+def designs(settings: Settings) -> list[Design]:
+    features, constraints = dict(_FEATURES), list(_CONSTRAINTS)
+    if settings.placement.device != "cpu":
+        features["options_capturable"] = (None, True)
+        constraints += [
+            lambda options_capturable, optimizer: not options_capturable or optimizer in ("Adam", "AMSGrad"),
+            *excludes("options_capturable", "layout"),
+        ]
+    programs = Design(
+        kinds=(Program, Param),
+        features=features,
+        constraints=constraints,
+        build=_build,
+        base=("named.step", _FORMS),
+        operations=[getattr(ops, name) for name in ops.__all__],
+        filler=ops.Step,
+        order=_order,
+        read=_read,
+        further={"named.load.resume": 150, "named.init-state": 30, "named.init-state.pure": 120, "named.protocol": 60},
+        explored=5,
+        density=0.12,
+    )
+    # Each case takes a tenth of a second on every rank, so these meet the set-up only.
+    redistributed = Design(
+        kinds=(Redistributed, Param),
+        features={
+            "onto": ("same", "fewer", "more"),
+            "optimizer": Feature(
+                ("Adam", Among("Momentum", "RMSprop", "Adadelta"), "PlainNumbers"), "named.dcp.resume"
             ),
-            programs(
-                "schedule step",
-                _FEW[:2],
-                2,
-                variant=("load-first", "scheduler-first"),
-                scheduler=("one-cycle-momentum", "cyclic-momentum"),
+            "Param_dtype": Feature(("float32", Among("bfloat16", "float64")), "named.dcp.resume"),
+            "Param_shape": Feature(((5, 2), Among((1,), (2, 3, 2))), "named.dcp.resume"),
+            "filled_groups": Feature((0, 2), "named.dcp.resume"),
+            "names": Feature(("", "dotted"), "named.dcp.resume"),
+        },
+        constraints=[],
+        build=lambda row, details: _build(_PLAIN | row | {"count": 2, "layout": "rows"}, details, Redistributed),
+        base=("named.dcp.resume",),
+        read=_read,
+    )
+    shards = Design(
+        kinds=(Shards,),
+        features={
+            "ranks": (
+                (0, 1),
+                Among((1, 0), (1, 1)),
+                (0, 1, 0, 1, 0, 1),
+                Among((2, 1, 0), (0, 0, 0, 1), (1, 2, 1, 1, 0, 2)),
             ),
+            "uneven": _BOTH,
+            "dim": (0, 1),
+            "dtype": ("float32", Among("float64", "bfloat16")),
+            "recount": ("", *RECOUNTS),
+            "relayout": ("", *RELAYOUTS),
+            "atomic": _BOTH,
+        },
+        constraints=[
+            *excludes("recount", "relayout"),
+            requires("atomic", "recount", "relayout"),
+            *excludes("relayout", "atomic", when="reordered".__eq__),
         ],
-        "named.load.atomic": [
-            programs(
-                "step ?",
-                [*_FEW, "Containers"],
-                4,
-                "grouping",
-                variant=(*damage, *refusals.STRANGERS[:5], "missing-state", "uninitialised"),
-            )
+        build=_shards,
+        base=("named.shards.load",),
+        read=lambda case: [
+            ("ranks", tuple(s.rank for s in case.shards)),
+            ("uneven", any(s.rows != 2 for s in case.shards)),
         ],
-        "named.load.shape": [
-            programs("step", [*_WITH_TENSORS, "Adafactor"], 4, "shapes", variant=list(refusals.RESHAPES))
-        ],
-        "named.load.precision": [
-            programs(
-                "step ? resume ! resume",
-                ["MasterWeights", "Containers", "SparseMomentum", "NAdam", "ASGD", "PlainNumbers", "Adam"],
-                3,
-                "dtype shapes",
-                any_dtype=True,
-            )
-        ],
-        "named.load.unmatched": [
-            programs(
-                "step",
-                _FEW,
-                3,
-                "names",
-                variant=refusals.STRANGERS[:-1],
-                grouping=("two", "three", "empty"),
-                count=(6, 3),
-            )
-        ],
-        "named.load.group-identity": [
-            programs(
-                "step resume",
-                _FEW,
-                2,
-                amend=draw.with_confusable_groups,
-                names=list(draw.JOINED),
-                count=(6,),
-                confusion=[(0, 0, 1, 2, 2, 2), (0, 2, 1, 1, 0, 2), (1, 1, 0, 3, 3, 4)],
-                empty_groups=(0, 1, 3),
-            )
-        ],
-        "named.load.stateless": [programs("? resume ! resume", ["SGD"], 2, "grouping options", note=draw.NOTES[:5])],
-        "named.load.missing-state": [
-            programs("step", [name for name in _CORE if name != "Adagrad"], 2, "dtype", count=(3, 2, 6), variant=_LOOKS)
-        ],
-        "named.init-state": [
-            programs(
-                "",
-                _DENSE,
-                2,
-                "dtype grouping trait shapes kernel options",
-                variant=(*_LOOKS, "some-have-state", "no-grad", "rate-of-zero"),
-            )
-        ],
-        "named.init-state.pure": [
-            programs("", draw.REGISTRY, 3, "dtype grouping trait options kernel", amend=draw.pure_variant),
-            programs("skip", [*_DENSE, "SGD"], 2, amend=draw.pure_variant),
-            *crossed(
-                "",
-                draw.REGISTRY,
-                draw.pure_variant,
-                shapes=["scalars", "empty"],
-                dtype=draw.DTYPES[2:5],
-                options=["all"],
-            ),
-            programs("skip look", _FEW, 2, amend=draw.pure_variant),
-        ],
-        "named.protocol": [
-            programs(
-                "step",
-                _FEW,
-                2,
-                "grouping",
-                variant=[use for use in protocol.USES if use not in ("OneCycleLR", "GradScaler")],
-                dtype=draw.DTYPES[:2],
-            ),
-            programs(
-                "step resume",
-                _FEW[:2],
-                2,
-                variant=[use for use in protocol.USES if use != "defaults"],
-                dtype=draw.DTYPES[:2],
-                trait=("", "transposed"),
-            ),
-            *(
-                programs("step", _FEW[:1], 2, "kernel", variant=[use], dtype=draw.DTYPES[:2], trait=[""])
-                for use in ("GradScaler", "deepcopy")
-            ),
-        ],
-        "named.shards.load": layouts(2),
-        "named.shards.count": layouts(2, *shards.RECOUNTS),
-        "named.shards.layout": layouts(2, *shards.RELAYOUTS),
-        "named.shards.atomic": layouts(2, *shards.RECOUNTS, *shards.RELAYOUTS),
-        "named.dtensor.resume": [
-            Space(
-                draw.sharded("step skip resume"),
-                spread | {"layout": ("rows", "columns", "hybrid"), "resumption": ("", "rewind", "reorder", "shuffle")},
-                2,
-            )
-        ],
-        "named.dcp.resume": [Space(draw.sharded("step step"), spread | {"variant": ("same", "fewer", "more")}, 2)],
-    }
+    )
+    return [programs, redistributed, shards]
+
+
+_PLAIN = {name: getattr(values, "values", values)[0] for name, values in _SETUP.items()}

@@ -1,264 +1,305 @@
-"""Models, options and schedules for `replicate`."""
+"""The features of the part `replicate`, and the constraints among them."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Iterator
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance.replicate.cases import Block, Pass, Training
-from conformance.replicate.clauses import gradients, synchronisation
-from conformance.replicate.judge import GROUPINGS
-from conformance.replicate.models import USAGE
+from conformance.replicate import operations as ops
+from conformance.replicate import passes
+from conformance.replicate.cases import BUFFERED, SPARSE, Block, Training
+from conformance.replicate.helpers import COMM_HOOKS
+from conformance.replicate.model import ARGUMENTS, USAGE
+from conformance.replicate.side import OPTIMIZERS
+from conformance.runner.settings import Settings
 
-from .space import Choose, Space
+from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
 
-_PLAIN = ("linear", "conv", "attention", "embedding", "layer-norm", "scalar")
-_SPECIAL = ("channels-last", "dropout", "complex", "large", "many")
-_EXTREME = ("near-overflow", "near-underflow", "non-finite", "zero")
-_BUFFERED = ("buffers", "batch-norm", "constant")
-_DTYPES = ("float32", "float64", "bfloat16", "float16")
-_BUCKETS: tuple[dict[str, Any], ...] = ({}, {"bucket_cap_mb": 1e-5}, {"bucket_cap_mb": 1e-4})
-_VIEW, _STATIC, _UNUSED = {"gradient_as_bucket_view": True}, {"static_graph": True}, {"find_unused_parameters": True}
-
-_ON, _OFF = Pass(), Pass(sync=False)
-_ON_TOP, _OFF_TOP = Pass(before="keep"), Pass(sync=False, before="keep")
-_SYNCED = (
-    [Pass(times=3)],
-    [Pass(before="keep", times=3)],
-    [Pass(before="zero", times=3)],
-    [Pass("eval", times=2), _ON],
-    [_ON, Pass("eval-no_grad"), _ON, Pass("no_grad", before="keep"), _ON_TOP],
-    [Pass("no_grad"), Pass(times=2)],
+_BOTH, _ON, _OFF = (False, True), (None, True), (None, False)
+_GRADIENTS = "replicate.gradients"
+_PASSES = (passes.Train, passes.Accumulate, passes.Evaluate, passes.Abandon, passes.InferFirst)
+_OPERATIONS = (
+    *_PASSES,
+    *(ops.Change, ops.CommHook, ops.Watch, ops.WeightHook, ops.GradientHook, ops.Inspect, ops.Reload, ops.Restart),
+    *(ops.Bystander, ops.Refuse, ops.RefuseDevice, ops.RefuseSharded),
 )
-_LONG = [Pass(times=14)]
-_ACCUMULATING = (
-    [_OFF, _ON_TOP, _OFF, _ON_TOP],
-    [_ON, _OFF, _OFF_TOP, _OFF_TOP, _ON_TOP, _ON],
-    [_OFF, _ON, _ON],  # what was accumulated is thrown away
-    [_OFF, Pass("eval-no_grad", sync=False, before="keep"), _OFF_TOP, Pass("no_grad", before="keep"), _ON_TOP],
-    [_ON, _OFF_TOP, Pass(before="zero"), Pass(sync=False, before="zero"), _ON_TOP],
-    [Pass(sync=False, toggled=True), Pass(before="keep", toggled=True), _OFF, _ON_TOP],
-)
-# Every kind of pass after every other, since each leaves flags behind for the next.
-_KINDS = [Pass(mode, sync, "keep") for mode in ("train", "no_grad") for sync in (True, False)]
-_PAIRS = [[one, other, _ON_TOP] for one in _KINDS for other in _KINDS]
-_ALTERNATING = [[Pass(sync=sync, forwards=2, alternating=True), _OFF, _ON_TOP] for sync in (True, False)]
+_KINDS = ("kind", "extreme", "large", "own_buffers", "buffers", "sparse")  # each adds a block
 
-_BLOCK_AXES = {field.name for field in dataclasses.fields(Block)} - {"kind", "dtype"}
+_FEATURES: dict[str, Any] = {
+    "kind": Feature(
+        (
+            "",
+            Among("conv", "attention", "embedding", "layer-norm"),
+            "scalar",
+            "channels-last",
+            "dropout",
+            "complex",
+            "slices",
+            "quantised",
+            "unsaved",
+        ),
+        _GRADIENTS,
+        "Block_kind",
+    ),
+    "extreme": Feature(("", "near-overflow", "near-underflow", "non-finite", "zero"), _GRADIENTS, "Block_kind"),
+    "large": Feature(("", Among("large", "many")), _GRADIENTS, "Block_kind", costly=True),
+    "own_buffers": Feature(_BOTH, "replicate.ignored"),
+    "buffers": Feature(("", *BUFFERED[:3]), "replicate.buffers", "Block_kind"),
+    "sparse": Feature(("", Among(*SPARSE)), "replicate.sparse", "Block_kind"),
+    "Block_depth": (0, Among(1, 3)),
+    "Block_dtype": (None, Among("float64", "bfloat16")),
+    "Block_in_eval": _BOTH,
+    "Block_frozen": ("", "first", "all"),
+    "Block_tied": ("", "weight", "module"),
+    "Block_checkpointed": ("", "plain", "reentrant"),
+    "Block_used": Feature(
+        (
+            "",
+            "never",
+            Among("rank-0", "other-ranks"),
+            Among("first-step", "later-steps"),
+            "in-turn",
+            Among(*list(USAGE)[7:]),
+        ),
+        "replicate.unused",
+    ),
+    "never_used": Feature(_BOTH, "replicate.options"),
+    "Block_ignored": _BOTH,
+    "Block_sharded": Feature(_BOTH, costly=True),
+    "dtype": ("float32", "float64", "bfloat16", "float16"),
+    "scale": (None, Among(1e-12, 1e-3), Among(1e4, 1e12)),
+    **dict.fromkeys(("autocast", "apart", "siblings", "optimizer_first"), _BOTH),
+    "sharded_late": Feature(_BOTH, costly=True),
+    "bucket_cap_mb": (None, Among(1e-5, 1e-4)),
+    **dict.fromkeys(("gradient_as_bucket_view", "static_graph", "find_unused_parameters"), _ON),
+    "init_sync": _OFF,
+    "broadcast_buffers": (None, False, True),
+    "groups": Feature(("", Among("world", "mesh"), "alone", "all-but-first"), costly=False),
+    "pairs": Feature(("", Among("halves", "alternate", "mesh-columns", "mesh-rows")), path="groups", costly=True),
+    "arguments": ("", "keywords", "extras", Among(*list(ARGUMENTS)[3:])),
+    "output": ("", Among("tuple", "single", "namedtuple"), Among("nested", "ordered"), "dataclass", "nothing"),
+    "optimizer": ("", Among(*OPTIMIZERS)),
+    "ignored_in": ("", Among("set", "tuple"), "generator"),
+    "ignore_list": ("", "early", "late", "beside"),
+    "device_id": Feature(("", Among("device", "index")), "replicate.device-id"),
+    "no_device": Feature(("", "none"), "replicate.device-id.none", "device_id"),
+    "bad_option": ("", Among("no_such_option", "find_unused_parameter", "bucket_cap", "self")),
+    "Train_times": Feature((0, Among(3, 14)), costly=True),
+    "Train_before": ("", *passes.CLEARINGS),
+    "Train_forwards": (0, Among(2, 3)),
+    **dict.fromkeys(("Train_in_eval", "Train_interrupted", "Train_toggled"), _BOTH),
+    "Train_alternating": Feature(_BOTH, "replicate.compose"),
+    "Accumulate_times": Feature((0, 2), "replicate.accumulate"),
+    "Accumulate_before": Feature(("", "keep", "zero"), "replicate.accumulate"),
+    "Accumulate_toggled": _BOTH,
+    "Accumulate_interrupted": Feature(_BOTH, "replicate.accumulate"),
+    "Accumulate_forwards": (0, 2),
+    "Accumulate_alternating": Feature(_BOTH, "replicate.compose"),
+    "Evaluate_times": (0, 2),
+    **dict.fromkeys(("Evaluate_in_eval", "Evaluate_inference", "Abandon_fails", "Abandon_no_grad"), _BOTH),
+    **dict.fromkeys(("Evaluate_sync", "Abandon_sync"), _OFF),
+    "Bystander_sync": Feature(_OFF, "replicate.compose"),
+    "Change_kind": ("", *list(ops.CHANGES)[1:]),
+    "CommHook_kind": ("", *COMM_HOOKS[1:]),
+    **dict.fromkeys(("CommHook_late", "Watch_before_call", "WeightHook_before_call"), _BOTH),
+    "WeightHook_kind": ("", *list(ops.WEIGHT_HOOKS)[1:]),
+    "GradientHook_kind": ("", "accumulated"),
+    "Refuse_call": ("", "parent", Among("again", "other-options")),
+}
+_MORE_FORWARDS = ("Train_forwards", "Accumulate_forwards")
+
+_CONSTRAINTS: list[Any] = [
+    # What a feature acts on.
+    requires("Block_used", "find_unused_parameters"),
+    requires("never_used", "static_graph"),
+    *(requires(name, "Block_ignored") for name in ("ignored_in", "ignore_list", "own_buffers")),
+    lambda ignored_in, ignore_list: not ignored_in or ignore_list in ("", "beside"),
+    requires("sharded_late", "Block_sharded"),
+    requires("optimizer_first", "optimizer"),
+    *(
+        Rule((name, "buffers"), lambda option, buffers: option is None or buffers)
+        for name in ("broadcast_buffers", "forward_sync_buffers")
+    ),
+    lambda broadcast_buffers, forward_sync_buffers: broadcast_buffers is None or forward_sync_buffers is None,
+    requires("Train_alternating", "Train_forwards"),
+    requires("Accumulate_alternating", "Accumulate_forwards"),
+    requires("Abandon_no_grad", "Abandon_fails"),
+    *excludes("groups", "pairs"),
+    *excludes("device_id", "no_device"),
+    lambda device_id, arguments: (
+        not device_id or arguments in ("", "keywords")
+    ),  # DDP copies containers as it moves them
+    # What plain DDP cannot do.
+    *excludes(
+        "static_graph",
+        "find_unused_parameters",
+        "Accumulate",
+        "Abandon",
+        "Train_interrupted",
+        "Train_toggled",
+        "Train_forwards",
+        "WeightHook",
+        "sparse",
+    ),
+    *(
+        Rule((name, "output"), lambda on, output: not on or output != "nothing")
+        for name in ("find_unused_parameters", "static_graph")
+    ),
+    lambda static_graph, output: not static_graph or output != "dataclass",
+    *excludes(
+        "Block_checkpointed",
+        "Block_tied",
+        "find_unused_parameters",
+        "WeightHook",
+        *_MORE_FORWARDS,
+        when="reentrant".__eq__,
+    ),
+    *excludes("sparse", "gradient_as_bucket_view", "optimizer", "find_unused_parameters"),
+    lambda sparse, dtype, autocast: not sparse or ("16" not in dtype and not autocast),
+    lambda sparse, CommHook, CommHook_kind: not (sparse and CommHook) or CommHook_kind == "local",
+    *excludes(
+        "buffers",
+        "Train_interrupted",
+        "Accumulate_interrupted",
+        *_MORE_FORWARDS,
+        when=lambda kind: kind in ("batch-norm", "constant"),
+    ),
+    *(
+        Rule((name, "buffers"), lambda on, buffers: not on or buffers != "buffers")
+        for name in ("InferFirst", "Evaluate_inference")
+    ),
+    *excludes("own_buffers", "InferFirst", "Evaluate_inference"),
+    # A maximum has no meaning for these.
+    lambda CommHook, CommHook_kind, extreme: (
+        not CommHook or CommHook_kind in ("local", "by-gradient") or extreme not in ("non-finite", "near-overflow")
+    ),
+    lambda CommHook, kind: not CommHook or kind != "complex",
+    lambda CommHook, scale, dtype: not CommHook or dtype != "float16" or scale != 1e4,
+    # Each sibling sees its own block alone, and all ranks must call it.
+    *excludes(
+        "siblings",
+        "Block_tied",
+        "Block_used",
+        "never_used",
+        "Block_ignored",
+        "Block_sharded",
+        "WeightHook",
+        "Refuse",
+        "bad_option",
+        "InferFirst",
+        "device_id",
+    ),
+    lambda siblings, Change_kind: not siblings or Change_kind in ("", "cast"),
+    # The model must stay the one that the optimizer, a hook or a checkpoint was made for.
+    *(
+        Rule((name, "Change_kind"), lambda on, kind: not on or not kind)
+        for name in ("optimizer_first", "Restart", "Block_sharded")
+    ),
+    *(
+        Rule((name, "Change_kind"), lambda on, kind: not on or kind not in ("replace", "assign"))
+        for name in ("GradientHook",)
+    ),
+    lambda Change_kind, never_used: Change_kind != "replace" or not never_used,
+    *excludes("optimizer_first", "sharded_late"),
+    *excludes(
+        "Block_sharded", "InferFirst", "Evaluate_inference", "Abandon", "Train_interrupted", "Accumulate_interrupted"
+    ),
+]
 
 
-def _block(choose: Choose) -> Block:
-    traits = {name: choose.rarely(name, 2) for name in sorted(_BLOCK_AXES & choose.axes.keys())}
-    return Block(
-        choose("kind"), dtype=choose.rarely("block dtype", 5) if "block dtype" in choose.axes else None, **traits
-    )
+def _order(first: str, second: str) -> Row | None:
+    """Some are possible only before the first forward, and some only once."""
+    starts = first in [kind.__name__ for kind in (*_PASSES, ops.Restart)]
+    if (second in ("Change", "InferFirst") and starts) or first == second == "CommHook":
+        return None
+    return {"CommHook_late": True} if second == "CommHook" and starts else {}
 
 
-def _training(amend: Callable[[Choose, Training], Training] | None) -> Callable[[Choose], Training]:
-    def build(choose: Choose) -> Training:
-        blocks = [_block(choose)]
-        for _ in range(choose.number(0, 2)):
-            blocks.insert(choose.number(0, len(blocks)), _block(choose))
-        fields = {name: choose.rarely(name, 3) for name in ("dtype", "scale", "autocast") if name in choose.axes}
-        fields |= {name: choose(name) for name in ("passes", "groups", "variant") if name in choose.axes}
-        options: dict[str, Any] = {}
-        for axis in sorted(axis for axis in choose.axes if axis.startswith("options")):
-            options |= choose(axis)
-        case = Training(choose.number(0, 99), blocks, options=options, **fields)
-        return amend(choose, case) if amend else case
-
-    return build
-
-
-def _with_a_tie(choose: Choose, case: Training) -> Training:
-    """A tie needs an earlier block of the same kind."""
-    blocks = []
-    for block in case.blocks:
-        blocks += [Block(block.kind), block] if block.tied else [block]
-    return dataclasses.replace(case, blocks=blocks)
-
-
-def _composable(choose: Choose, case: Training) -> Training:
-    """Without what plain DDP cannot do: reentrant checkpointing of a layer that runs twice or may be unused."""
-    case = _with_a_tie(choose, case)
-    twice = any(block.tied for block in case.blocks) or case.passes[0].forwards > 1
-    if twice or case.options.get("find_unused_parameters"):
-        plain = [dataclasses.replace(block, checkpointed=block.checkpointed and "plain") for block in case.blocks]
-        return dataclasses.replace(case, blocks=plain)
-    return case
+def _build(row: Row, details: random.Random) -> Training:
+    """Each trait of a block goes to one that can have it. The same one is likely, so that they meet there."""
+    kinds = ["buffers" if name == "own_buffers" else row[name] for name in _KINDS if row[name]]
+    blocks: list[Row] = [{"kind": kind} for kind in ["linear", *kinds]]
+    plain, traits = blocks[0], {name: value for name, value in given(row, "Block").items() if value}
+    if row["own_buffers"]:
+        next(block for block in blocks if block["kind"] == "buffers")["ignored"] = True
+    if row["never_used"]:
+        traits["used"] = "never"
+    favourite = details.choice(blocks)
+    for name, value in traits.items():
+        able = [block for block in blocks if _can_have(block, name)]
+        (favourite if favourite in able and details.random() < 0.7 else details.choice(able))[name] = value
+    if "sharded" in plain:  # fully_shard takes care of it alone
+        blocks.append({name: plain.pop(name) for name in ("ignored", "tied", "used", "checkpointed") if name in plain})
+    if row["ignore_list"] == "beside":
+        blocks.append({"ignored": True})
+    found: list[Block] = []
+    for block in details.sample(blocks, len(blocks)):
+        found += [Block(block.get("kind", "linear"), dtype=block.get("dtype"))] * ("tied" in block) + [Block(**block)]
+    found.insert(1 if len(found) == 1 else len(found), Block())
+    own = {name: value for name, value in fields(row, Training).items() if value is not None}
+    own |= {"groups": row["groups"] or row["pairs"], "device_id": row["device_id"] or row["no_device"]}
+    return Training(details.randrange(100), found, **own)
 
 
-def _among_plain_blocks(choose: Choose, case: Training) -> Training:
-    blocks = [Block(), *case.blocks] if choose.chance() else [*case.blocks, Block()]
-    return _with_a_tie(choose, dataclasses.replace(case, blocks=blocks))
+def _can_have(block: Row, trait: str) -> bool:
+    kind = block["kind"]
+    if trait in ("tied", "sharded"):
+        return kind == "linear" or (trait == "tied" and kind in ("embedding", "conv", *SPARSE))
+    if trait == "ignored":
+        return kind not in BUFFERED or "ignored" in block  # or the case would lose its synchronised buffers
+    if trait == "checkpointed":
+        return kind not in BUFFERED  # they would be updated twice
+    return trait in ("depth", "in_eval", "frozen") or kind not in SPARSE
 
 
-def _only_ignored_buffers(choose: Choose, case: Training) -> Training:
-    """Whether other buffers are synchronised is for replicate.buffers to say."""
-    blocks = [dataclasses.replace(b, ignored=True, tied="") if b.kind in _BUFFERED else b for b in case.blocks]
-    return _among_plain_blocks(choose, dataclasses.replace(case, blocks=blocks))
+def _read(case: Training) -> Iterator[tuple[str, Any]]:
+    yield "own_buffers", any(block.ignored and block.kind in BUFFERED for block in case.blocks)
+    yield "never_used", bool(case.static_graph) and any(block.used == "never" for block in case.blocks)
 
 
-def spaces(accelerated: bool) -> dict[str, list[Space]]:
-    def space(each: int = 2, amend: Any = None, **axes: Sequence[Any]) -> Space:
-        named = {name.replace("block_", "block "): values for name, values in axes.items()}
-        return Space(_training(amend), {"kind": _PLAIN[:3], **named}, each, {"kind"} - axes.keys())
-
-    def in_subgroups(amend: Any = None, **axes: Sequence[Any]) -> Space:
-        """A lone rank, beside a group whose first rank is not the world's."""
-        return space(1, amend, groups=("all-but-first",), **axes)
-
-    frozen, tied, depth = ("", "first", "all"), ("", "weight", "module"), (0, 1, 3)
-    buffer_options: list[dict[str, Any]] = [
-        {},
-        {"broadcast_buffers": False},
-        {"broadcast_buffers": True},
-        {"init_sync": False},
-    ]
+def designs(settings: Settings) -> list[Design]:
+    features = dict(_FEATURES)
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
-        buffer_options += [{"forward_sync_buffers": False}, {"forward_sync_buffers": True}]
-    buffered = (*_BUFFERED, "sync-batch-norm") if accelerated else _BUFFERED
-    ignoring: dict[str, Any] = {
-        "kind": (*_PLAIN[:3], *_BUFFERED),
-        "ignored": (True, False),
-        "depth": depth,
-        "frozen": frozen,
-    }
-    return {
-        "replicate.gradients": [
-            space(
-                3,
-                kind=(*_PLAIN, *_SPECIAL, *_EXTREME),
-                depth=depth,
-                dtype=_DTYPES,
-                block_dtype=(None, *_DTYPES),
-                scale=(1.0, 1e-12, 1e-3, 1e4, 1e12),
-                options=_BUCKETS,
-                passes=(*_SYNCED, _LONG, [Pass(interrupted=True, times=3)]),
-            ),
-            *(space(kind=[kind], dtype=_DTYPES) for kind in _EXTREME[:2]),
-            space(1, kind=("huge",), passes=([_ON],)),
-            space(kind=_PLAIN[:2], autocast=(True,), scale=(1.0, 65536.0)),
-        ],
-        "replicate.training": [
-            space(
-                kind=_PLAIN,
-                dtype=_DTYPES[:2],
-                options=_BUCKETS[:2],
-                variant=list(gradients.TRAINERS),
-                passes=([Pass(times=5)],),
-            )
-        ],
-        "replicate.options": [
-            space(
-                options=_BUCKETS,
-                options_view=({}, _VIEW),
-                options_graph=({}, _STATIC),
-                passes=_SYNCED[:5],
-                dtype=_DTYPES[:3],
-            ),
-            space(used=("never", "always"), options=(_STATIC, _STATIC | _VIEW), passes=(_SYNCED[0], _SYNCED[2])),
-            in_subgroups(options=(_BUCKETS[1], _VIEW, _STATIC)),
-        ],
-        "replicate.unused": [
-            space(
-                3,
-                used=list(USAGE)[1:7],
-                options=_BUCKETS[:2],
-                options_view=(_UNUSED, _UNUSED | _VIEW),
-                passes=_SYNCED,
-                kind=(*_PLAIN[:2], "zero"),
-            ),
-            in_subgroups(used=("rank-0", "other-ranks", "in-turn"), options=(_UNUSED,)),
-        ],
-        "replicate.accumulate": [
-            space(passes=_ACCUMULATING, options=(*_BUCKETS[:2], _VIEW), dtype=_DTYPES[:3]),
-            space(used=list(USAGE)[:0:-1], passes=_ACCUMULATING, options=(_UNUSED, _UNUSED | _VIEW)),
-            space(1, passes=(*_PAIRS, *_ALTERNATING)),
-            in_subgroups(passes=_ACCUMULATING[:2]),
-        ],
-        "replicate.comm-hook": [
-            space(
-                variant=gradients.HOOKS,
-                options=(*_BUCKETS, _VIEW, _UNUSED),
-                passes=_SYNCED,
-                block_dtype=(None, "float64"),
-            ),
-            space(1, used=list(USAGE)[1:7], variant=gradients.HOOKS, options=(_UNUSED | _BUCKETS[1],)),
-            in_subgroups(variant=gradients.HOOKS),
-        ],
-        "replicate.comm-hook.late": [space(variant=gradients.HOOKS, passes=(_SYNCED[0], _SYNCED[5]))],
-        "replicate.sparse": [
-            space(
-                amend=_among_plain_blocks,
-                kind=("sparse-embedding", "sparse-bag"),
-                depth=depth,
-                dtype=_DTYPES[:2],
-                passes=_SYNCED[:4],
-                options=_BUCKETS[:2],
-            ),
-            in_subgroups(_among_plain_blocks, kind=("sparse-embedding",)),
-        ],
-        "replicate.broadcast": [
-            space(
-                amend=_with_a_tie,
-                kind=(*_PLAIN, *_SPECIAL, "slices", "quantised", "unsaved"),
-                frozen=frozen,
-                tied=tied,
-                depth=depth,
-                dtype=_DTYPES,
-                passes=([_ON], [Pass("eval-no_grad"), _ON], [Pass("eval")]),
-                options=_BUCKETS[:2],
-            ),
-            space(variant=list(synchronisation.LATE_CHANGES)[1:], frozen=frozen, passes=([Pass(times=2)],)),
-            space(options=({"init_sync": False},), kind=_PLAIN[:1]),
-            space(1, kind=("huge",), frozen=("all",), passes=([_ON],)),
-        ],
-        "replicate.groups": [space(groups=list(GROUPINGS)[1:], options=(*_BUCKETS[:2], _UNUSED), frozen=frozen[:2])],
-        "replicate.ignored": [
-            space(
-                amend=_only_ignored_buffers,
-                **ignoring,
-                tied=tied,
-                variant=list(synchronisation.CONTAINERS),
-                options=({}, _UNUSED),
-            ),
-            in_subgroups(_among_plain_blocks, ignored=(True,)),
-        ],
-        "replicate.ignore-list": [space(amend=_only_ignored_buffers, **ignoring, variant=synchronisation.LISTINGS)],
-        "replicate.buffers": [
-            space(
-                kind=buffered,
-                depth=depth,
-                dtype=_DTYPES[:3],
-                options=buffer_options,
-                passes=(*_SYNCED, *_ACCUMULATING[:4]),
-            ),
-            space(kind=buffered, groups=("all-but-first", "alternate", "mesh-rows"), frozen=frozen),
-            space(1, kind=buffered[:1], passes=_PAIRS),
-        ],
-        "replicate.inference-first": [
-            space(
-                options=(*_BUCKETS[:2], _VIEW, _UNUSED),
-                passes=([Pass("inference"), Pass(times=2)], [Pass("inference", times=2), _ON, Pass("inference"), _ON]),
-            )
-        ],
-        "replicate.compose": [
-            space(
-                amend=_composable,
-                tied=tied,
-                frozen=frozen,
-                checkpointed=("", "plain", "reentrant"),
-                options=(*_BUCKETS[:2], _VIEW, _UNUSED),
-                passes=([Pass(times=3)], [Pass(forwards=2, times=3)], [Pass(forwards=3), _ON_TOP]),
-            ),
-            space(
-                2, _among_plain_blocks, variant=("siblings",), frozen=frozen, options=(*_BUCKETS[:2], _VIEW, _UNUSED)
-            ),
-            in_subgroups(variant=("siblings",)),
-        ],
-        "replicate.fully-shard": [space(amend=_among_plain_blocks, kind=_PLAIN[:2], sharded=(True,), depth=depth)],
-        "replicate.in-place": [space(amend=_with_a_tie, kind=(*_PLAIN[:2], *_BUFFERED), tied=tied, frozen=frozen)],
-    }
+        features["forward_sync_buffers"] = (None, False, True)
+    if settings.placement.device != "cpu":
+        features["buffers"] = dataclasses.replace(features["buffers"], values=("", *BUFFERED))
+    trainings = Design(
+        kinds=(Training, Block),
+        features=features,
+        constraints=_CONSTRAINTS,
+        build=_build,
+        base=(_GRADIENTS,),
+        operations=_OPERATIONS,
+        filler=passes.Train,
+        order=_order,
+        read=_read,
+        further={
+            "replicate.unused": 30,
+            "replicate.accumulate": 30,
+            "replicate.buffers": 40,
+            "replicate.comm-hook": 15,
+        },
+        explored=2,
+        density=0.12,
+    )
+    # A block beyond DDP's buckets takes a second, and meets nothing else.
+    huge = Design(
+        (Training,),
+        {"scale": (2.0,)},
+        [],
+        lambda row, _: Training(blocks=[Block("huge")], scale=2.0, ops=[passes.Train()]),
+        (_GRADIENTS,),
+        fixed={"scale": 2.0},
+    )
+    huge_apart = Design(
+        (Training,),
+        {"apart": _BOTH},
+        [],
+        lambda row, _: Training(blocks=[Block("huge")], apart=True, scale=2.0, ops=[passes.Evaluate()]),
+        ("replicate.broadcast",),
+        fixed={"scale": 2.0},
+    )
+    return [trainings, huge, huge_apart]

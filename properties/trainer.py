@@ -1,15 +1,14 @@
 """The features of the part `trainer`, and the constraints among them."""
 
-import dataclasses
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from conformance.runner.settings import LARGEST_NEEDED, Settings
 from conformance.trainer import cases
 from conformance.trainer.cases import Job, Op, Overflow, Resume, Save, Steps
 
-from .covering import Design, Feature, Row
+from .design import Design, Feature, Row, fields
 
 # `s` is a step, `!` a save and `|` a resume. A lost schedule shows in the second step after one.
 _HISTORIES = {
@@ -21,13 +20,12 @@ _HISTORIES = {
 }
 # Which steps overflow. Every history has a fourth.
 _OVERFLOWS = {"": (), "first": (1,), "in-a-row": (2, 3), "apart": (1, 3)}
-_OWNERS = {field.name: field.metadata.get("owner") for field in dataclasses.fields(Job)}
 
 
-def design(settings: Settings) -> Design:
+def designs(settings: Settings) -> list[Design]:
     sizes = sorted({1, *settings.world_sizes, min(LARGEST_NEEDED, settings.most_ranks)})
     with_folder = [size for size in sizes if size <= settings.most_ranks_with_folder]
-    fields: dict[str, Sequence[Any]] = {
+    features: dict[str, Any] = {
         "model": cases.MODELS[:3],
         "optimizer": cases.OPTIMIZERS,
         "micro_batches": (1, 2, 3),
@@ -42,14 +40,12 @@ def design(settings: Settings) -> Design:
         "items": ("", *cases.ITEMS),
         "precision": ("float32", "bfloat16", "float16"),
         "magnitude": ("", *cases.MAGNITUDES),
-    }
-    features = {name: Feature(str(_OWNERS[name]), values) for name, values in fields.items()} | {
-        "ranks": Feature("trainer.step", sizes),
-        "history": Feature("trainer.resume", list(_HISTORIES)),
-        "overflow": Feature("trainer.overflow", list(_OVERFLOWS)),
-        "resize": Feature("trainer.reshard", ("", "fewer", "more")),
-        "order": Feature("trainer.reorder", ("", *cases.ORDERS)),
-        "damage": Feature("trainer.damaged", ("", *cases.DAMAGES)),
+        "ranks": sizes,
+        "history": Feature(list(_HISTORIES), "trainer.resume"),
+        "overflow": Feature(list(_OVERFLOWS), "trainer.overflow"),
+        "resize": Feature(("", "fewer", "more"), "trainer.reshard"),
+        "order": Feature(("", *cases.ORDERS), path="Resume_order"),
+        "damage": Feature(("", *cases.DAMAGES), path="Resume_damage"),
     }
     constraints: list[Callable[..., bool]] = [
         # Two numbers offer nothing to tie or freeze. In 16 bits their gradients, being sums that nearly cancel,
@@ -75,9 +71,21 @@ def design(settings: Settings) -> Design:
     def build(row: Row, details: random.Random) -> Job:
         ranks = details.choice(_resized(row["ranks"], row["resize"], with_folder)) if row["resize"] else 0
         ops = _ops(row, Resume(ranks, row["order"], row["damage"]), details)
-        return Job(details.randrange(100), row["ranks"], ops=ops, **{name: row[name] for name in fields})
+        return Job(details.randrange(100), ops=ops, **fields(row, Job))
 
-    return Design(features, constraints, build)
+    return [Design((Job, Resume), features, constraints, build, ("trainer.step",), read=_read, density=0.3)]
+
+
+def _read(case: Job) -> Iterator[tuple[str, Any]]:
+    signs = "".join(
+        "s" * op.times if isinstance(op, Steps) else {Save: "!", Resume: "|"}.get(type(op), "o") for op in case.ops
+    )
+    overflows = tuple(step for step, sign in enumerate(signs.replace("!", "").replace("|", ""), 1) if sign == "o")
+    yield from (("history", name) for name, history in _HISTORIES.items() if history == signs.replace("o", "s"))
+    yield from (("overflow", name) for name, steps in _OVERFLOWS.items() if steps == overflows)
+    yield from (
+        ("resize", "fewer" if size < case.ranks else "more") for size in case.stages(case.ranks) if size != case.ranks
+    )
 
 
 def _resized(ranks: int, resize: str, sizes: Sequence[int]) -> list[int]:

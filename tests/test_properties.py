@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
+from conformance.replicate.models import LAYERS
 
 from conformance import catalogue
 from conformance.case import from_data, to_data
 from conformance.named.optimizers import WRAPPED
-from conformance.replicate.models import LAYERS
 from conformance.runner.settings import Settings
 from properties.generation import generated_cases, spaces
 

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from conformance.named.features import ADDS_GROUPS
 
 import reference
 from conformance import catalogue, feature
 from conformance.compare import expect, tally
 from conformance.errors import Mismatch
-from conformance.named.features import ADDS_GROUPS
 from conformance.subject import Subject
 
 

@@ -1,7 +1,6 @@
 """The assertions of a check. Each failure names what was looked at, what was expected and what was found."""
 
 import copy
-import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,17 +43,11 @@ def refused(what: str, call: Callable[[], object], *named: type[Exception]) -> b
     except allowed:
         return True
     except Exception as error:
-        if is_worded_assert(error) and not _type_is_named(named):
+        if is_worded_assert(error) and not named:
             return True
         types = " or ".join(kind.__name__ for kind in allowed)
         raise Mismatch(f"{what} raised {type(error).__name__} ({error}), and a refusal is a {types}") from error
     return False
-
-
-def _type_is_named(named: tuple[type[Exception], ...]) -> bool:
-    """The requirement decides: checks leave out the types that always count, and add those that PyTorch raises."""
-    requirement = tally.requirement()
-    return bool(re.search(r"`\w+Error`", requirement) if requirement else named)
 
 
 def snapshot(value: Any) -> Any:

@@ -9,10 +9,10 @@ from ..errors import Inapplicable, Mismatch
 
 @dataclass
 class Tally:
-    """If nothing was compared because the implementation breaks another clause, `left_to` is that clause."""
+    """`missed` are the clauses whose point the case did not reach, and `left_to` one whose breach is the reason."""
 
-    requirement: str = ""  # of the clause that is being checked
     comparisons: int = 0
+    missed: frozenset[str] = frozenset()
     left_to: str = ""
     lacking: frozenset[str] = frozenset()  # the clauses whose features the check did without
     unrepeatable: str = ""  # torch's warning, if the judge used a kernel whose results vary
@@ -22,9 +22,9 @@ _open = [Tally()]
 
 
 @contextmanager
-def counting(requirement: str = "") -> Iterator[Tally]:
+def counting() -> Iterator[Tally]:
     """What is compared inside counts for this tally, and for no outer one."""
-    _open.append(Tally(requirement))
+    _open.append(Tally())
     try:
         yield _open[-1]
     except Mismatch as mismatch:
@@ -35,10 +35,6 @@ def counting(requirement: str = "") -> Iterator[Tally]:
         raise
     finally:
         _open.pop()
-
-
-def requirement() -> str:
-    return _open[-1].requirement
 
 
 def compared() -> None:
@@ -54,6 +50,6 @@ def went_without(owner: str) -> None:
     _open[-1].lacking |= {owner}
 
 
-def nothing_compared(left_to: str = "") -> None:
-    """The case did not reach the point of its clause. What was compared so far was set-up."""
-    _open[-1].comparisons, _open[-1].left_to = 0, left_to
+def missed(owner: str, left_to: str = "") -> None:
+    _open[-1].missed |= {owner}
+    _open[-1].left_to = left_to or _open[-1].left_to

@@ -1,44 +1,94 @@
-"""A functional case: an algorithm, its options, and the gradients that it is fed."""
+"""A functional case: an algorithm, its options, parameters and operations. Each feature names its owner."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
-from ..case import Case, count, fixed, shown
+from ..case import Case, Operation, fixed, possible
+from ..ownership import owned
+
+if TYPE_CHECKING:
+    from .judge import Run
 
 ALGORITHMS = ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Rprop")
 WITH_STEP_PARAM = ALGORITHMS[:3]
 TAKE_SPARSE = ("SGD", "Adagrad")
+# steady keeps its sign, gaps has some zeros, nan and inf strike one element once, late is zero until the last two steps
+DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan", "inf", "late")
+SPARSE = ("sparse", "repeated")  # some rows; the second has each twice
+_STEP, _COMPLEX, _ISOLATION = "functional.step", "functional.complex", "functional.isolation"
+
+
+def step_param_owner(case: "Trajectory", _: object = None) -> str:
+    return "functional.step-param" if case.algorithm in WITH_STEP_PARAM else "functional.step-param.all"
 
 
 @dataclass(frozen=True)
 class Weight:
-    shape: tuple[int, ...] = (4,)
-    dtype: str = shown("float32")
-    # random, steady (one sign), alternating, fading, gaps (some zeros), zeros, nan (one element, once),
-    # late (zeros until the last two steps), sparse (some rows), repeated (sparse, with rows that come twice)
-    gradients: str = "random"
-    absent: list[int] = field(default_factory=list)  # steps without a gradient, counted from 1
-    transposed: bool = False
-    from_zero: bool = False  # so that the weight's own round-off hides nothing of the first updates
-    plain_tensor: bool = False  # no nn.Parameter, and requires no grad
-    view: str = ""  # the gradient is passed as one: strided, transposed, or conjugate (if it is complex)
+    shape: tuple[int, ...] = owned(_STEP, (4,))
+    dtype: str = owned(lambda _, weight: _COMPLEX if "complex" in weight.dtype else _STEP, "float32", by_value=True)
+    gradients: str = owned(
+        lambda _, weight: "functional.sparse" if weight.gradients in SPARSE else _STEP, "random", True
+    )
+    transposed: bool = owned(_STEP, False)
+    from_zero: bool = owned(_STEP, False)  # so that the weight's own round-off hides nothing of the first updates
+    plain_tensor: bool = owned(_STEP, False)  # no nn.Parameter, and requires no grad
+    # The gradient is passed as a view (strided, transposed, conjugate), or as part of a graph.
+    view: str = owned(lambda _, weight: _COMPLEX if weight.view == "conjugate" else _STEP, "", by_value=True)
+    unlisted: bool = owned(step_param_owner, False)  # not among `params`, and so left to `step_param`
+
+
+class Op(Operation):
+    """Its state is the case itself, since what is possible does not change."""
+
+    def run(self, run: "Run") -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Trajectory(Case):
     algorithm: str = fixed("SGD")
-    lr: float | None = fixed(0.1)  # None leaves it to the default
-    options: dict[str, Any] = field(default_factory=dict)
+    lr: float | None = owned(lambda case, _: _STEP if case.lr is not None else "functional.defaults", 0.1, True)
+    lr_shape: tuple[int, ...] | None = owned(_STEP, None, by_value=True)  # it is a tensor
+    options: dict[str, Any] = owned(_STEP, {})
     weights: list[Weight] = field(default_factory=lambda: [Weight(), Weight()])
-    steps: int = count(4)
-    scale: float = 1.0  # of the gradients
-    flat: bool = False  # the parameters are slices of one buffer
-    variant: str = fixed("")
+    scale: float = owned(_STEP, 1.0)  # of the gradients
+    flat: bool = owned(_STEP, False)  # the parameters are slices of one buffer
+    in_tuples: bool = owned(_STEP, False)  # parameters and gradients are passed in
+    # .grad holds "decoys", or the "own" gradients that are passed; or those are "reused" by the caller afterwards.
+    beside: str = owned(_ISOLATION, "", by_value=True)
+    looked_up: bool = owned(
+        lambda case, _: "functional.lookup" if case.algorithm in WITH_STEP_PARAM else "functional.step-param.all", False
+    )
+    positional: bool = owned("functional.positional", False)
+    in_ddp: str = owned("functional.in-ddp", "")  # with "one-bucket" or "many-buckets"
+    ops: list[Op] = field(default_factory=list)
 
     def keywords(self) -> dict[str, Any]:
         return dict(self.options) if self.lr is None else {"lr": self.lr, **self.options}
 
+    def listed(self) -> list[int]:
+        return [at for at, weight in enumerate(self.weights) if not weight.unlisted and not self.looked_up]
+
+    def start(self) -> Self:
+        return self
+
+    def effective(self) -> Self:
+        return replace(
+            self,
+            ops=possible(self.ops, self) if self.weights else [],
+            lr_shape=self.lr_shape if self.lr is not None else None,
+        )
+
+
+class RegistryOp(Operation):
+    def run(self, registry: Any) -> None:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
-class Key(Case):
+class Registry(Case):
+    """Operations on two new keys of a `kind`, and on the stock one of `algorithm`."""
+
     kind: str = fixed("class")
+    algorithm: str = fixed("SGD")
+    ops: list[RegistryOp] = field(default_factory=list)

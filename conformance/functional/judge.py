@@ -1,172 +1,130 @@
-"""What `torch.optim` makes of a trajectory, and how far round-off may take a correct implementation from it."""
+"""Takes the implementation through a trajectory, and compares its weights after every step with `torch.optim`'s."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+import random
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compare import expect, tolerance
-from ..compare.closeness import Closeness, widen
-from ..errors import Inapplicable
+from .. import transcript
+from ..compare import expect
+from ..errors import Inapplicable, Mismatch, is_worded_assert
 from ..subject import Subject, in_one_buffer, trusted
+from ..transcript import Scope, call, sources
 from .cases import Trajectory, Weight
-
-Gradients = list[Tensor | None]
-
-_COPIES = 8
-_KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
+from .course import Course, as_passed
 
 
-class Judge:
-    """Holds a case's start and gradients. `follow` drives an implementation along them and compares every step."""
+def play(subject: Subject, case: Trajectory) -> None:
+    run = Run(subject, case.effective())
+    try:
+        run.side.run(f"optimizer = {run.construction(run.listed(), case.keywords())}")
+        for op in run.case.ops:
+            op.run(run)
+    except Exception as error:
+        refusal = isinstance(error, RuntimeError | TypeError | ValueError) or is_worded_assert(error)
+        if not refusal or all(weight.view != "conjugate" for weight in case.weights):
+            raise
+        return  # most of torch.optim raises at a conjugate view too
+    run.conclude()
+
+
+class Run:
+    """The implementation's side. Its variables are `params`, `optimizer` and `steps`."""
 
     def __init__(self, subject: Subject, case: Trajectory) -> None:
         if not case.weights:
             raise Inapplicable("the case has no parameters")
-        self.subject, self.case = subject, case
-        self._algorithm = getattr(torch.optim, case.algorithm)
-        self._options = {key: value for key, value in case.keywords().items() if key not in _KERNEL_OPTIONS}
-        self.start = [
-            subject.random(weight.shape, getattr(torch, weight.dtype), case.seed, index) * (not weight.from_zero)
-            for index, weight in enumerate(case.weights)
-        ]
-        columns = [self._gradients(index, weight) for index, weight in enumerate(case.weights)]
-        self.gradients: list[Gradients] = [list(row) for row in zip(*columns, strict=True)]
-
-    def parameters(self) -> list[Tensor]:
-        values = [_laid_out(start, weight) for start, weight in zip(self.start, self.case.weights, strict=True)]
-        values = in_one_buffer(values) if self.case.flat else values
-        return [
-            v if weight.plain_tensor else nn.Parameter(v) for v, weight in zip(values, self.case.weights, strict=True)
-        ]
-
-    def follow(self, params: Sequence[Tensor], step: Callable[[int, Gradients], object]) -> None:
+        self.case, self.order = case, random.Random(case.seed)
         with trusted():
-            expected = self._course(self._options, [start.clone() for start in self.start], self.gradients)
-        course = []
-        for number, gradients in enumerate(self.gradients, 1):
-            step(number, [_as_passed(*pair) for pair in zip(gradients, self.case.weights, strict=True)])
-            course.append([param.detach().clone() for param in params])
-        expect.same("the dtypes", [param.dtype for param in params], [start.dtype for start in self.start])
-        actual = _stacked(course)
-        floors = [tolerance.rule_floor(*pair) for pair in zip(expected, self.start, strict=True)]
-        if all(
-            ((one - other).abs() <= floor).all() for one, other, floor in zip(actual, expected, floors, strict=True)
-        ):
-            return  # no need to find out how much more would be allowed
-        with trusted():
-            defaults = self._algorithm([torch.zeros(1)], **self._options).defaults
-            noisy = self._noisy_courses(defaults)
-        closeness = Closeness()
-        for index, exact in enumerate(expected):
-            allowed = tolerance.rule(exact, noisy[index], self.start[index], defaults["lr"])
-            closeness.add_course(f"parameter {index}", actual[index], exact, allowed)
-        closeness.conclude()
+            self.course = Course(subject, case)
+        self.found: list[list[Tensor]] = []
+        names = {name: getattr(subject.impl, name) for name in ("functional_optim_map", "as_functional_optim")}
+        names |= {"torch": torch, "nn": nn, "optim": torch.optim, "device": subject.device, "steps": self.steps}
+        self.side = Scope(names | {"randn": self._randn, "in_one_buffer": in_one_buffer})
+        self.side.run("params = [" + ", ".join(_parameter(at, weight) for at, weight in enumerate(case.weights)) + "]")
+        if case.flat:
+            self.side.run(
+                "for param, piece in zip(params, in_one_buffer([p.detach() for p in params])): param.data = piece"
+            )
+        if case.lr_shape is not None:
+            wide = any(weight.dtype in ("float64", "complex128") for weight in case.weights)
+            self.side.run(f"lr = torch.full({case.lr_shape}, {case.lr}, dtype=torch.float{64 if wide else 32})")
+        kinds = [f"{weight.gradients}{f' ({weight.view})' * bool(weight.view)}" for weight in case.weights]
+        transcript.remark(
+            f"steps() gives gradients that are {', '.join(kinds)}{f', times {case.scale}' * (case.scale != 1)}."
+        )
 
-    def _gradients(self, index: int, weight: Weight) -> Gradients:
-        steps, dtype, kind = self.case.steps, self.start[index].dtype, weight.gradients
-        wide = torch.complex128 if dtype.is_complex else torch.float64
-        values = self.subject.random((steps, *weight.shape), wide, self.case.seed, index, "gradients")
-        time = torch.arange(steps, device=values.device).view(steps, *[1] * len(weight.shape))
-        if kind in ("steady", "alternating"):
-            values = values[:1] * (0.5 + values.abs()) * (1 if kind == "steady" else 1 - 2 * (time % 2))
-        elif kind == "fading":
-            values = values / (1 + time) ** 2
-        elif kind in ("gaps", "zeros"):
-            values = values * (values.abs() > (0.7 if kind == "gaps" else math.inf))
-        elif kind == "late":
-            values = values * (time >= steps - 2)
-        elif kind == "nan" and values.numel():
-            values[steps // 2].view(-1)[0] = math.nan
-        rows = [_laid_out(row, weight) for row in (values * self.case.scale).to(dtype)]
-        if kind in ("sparse", "repeated"):
-            rows = [_sparse(row, number, kind == "repeated") for number, row in enumerate(rows)]
-        return [None if number in weight.absent else row for number, row in enumerate(rows, 1)]
+    def _randn(self, shape: tuple[int, ...], at: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.course.subject.random(shape, dtype, self.case.seed, at)
 
-    def _noisy_courses(self, defaults: dict[str, Any]) -> list[Tensor]:
-        """Copies of the course in float64, whose gradients, weights and state suffer one rounding at every step.
+    def listed(self) -> str:
+        listed = self.case.listed()
+        source = (
+            "params"
+            if len(listed) == len(self.case.weights)
+            else f"[params[at] for at in {listed}]"
+            if listed
+            else "[]"
+        )
+        return f"tuple({source})" if self.case.in_tuples else source
 
-        How far the copies drift shows what round-off does to each element, including where the rule amplifies it.
-        """
-        precisions = [torch.finfo(start.dtype) for start in self.start]
-        generator = torch.Generator(self.subject.device).manual_seed(self.case.seed)
+    def construction(self, params: str, options: dict[str, Any], plainly: bool = False) -> str:
+        """`plainly` leaves out how the case passes its options."""
+        case, given = self.case, sources(options)
+        if case.lr_shape is not None and options.get("lr") == case.lr:
+            given["lr"] = "lr"
+        args = _by_position(case.algorithm, given) if case.positional and not plainly else []
+        if case.looked_up and not plainly:
+            return call("as_functional_optim", f"optim.{case.algorithm}", *args, **given)
+        flag = {"_allow_empty_param_list": "True"} if not plainly and not case.listed() else {}
+        return call(f"functional_optim_map[optim.{case.algorithm}]", params, *args, **given | flag)
 
-        def disturb(index: int, tensor: Tensor) -> None:
-            _round_at_random(tensor, precisions[index], generator)
+    def refusal(self, source: str, what: str, *named: type[Exception]) -> None:
+        expect.refusal(what, lambda: self.side.run(source, "must be refused"), *named)
 
-        gradients = ([None if g is None else _copies(g.to_dense()) for g in row] for row in self.gradients)
-        nudged = _nudged(defaults, min(torch.finfo().eps, max(precision.eps for precision in precisions)))
-        return self._course(self._options | nudged, [_copies(start) for start in self.start], gradients, disturb)
+    def steps(self, times: int, absent: Collection[int] = ()) -> Iterator[Any]:
+        """Hands out each step's gradients, and then notes what became of them and of the weights."""
+        params, beside = self.side["params"], self.case.beside
+        for _ in range(times):
+            true = self.course.gradients[len(self.found)]
+            passed = [
+                None if at in absent else as_passed(true[at], weight) for at, weight in enumerate(self.case.weights)
+            ]
+            held = [torch.full_like(param, 9) for param in params] if beside == "decoys" else [None] * len(params)
+            for param, gradient in zip(params, passed if beside == "own" else held, strict=True) if beside else ():
+                param.grad = gradient
+            expected = true if beside == "own" else expect.snapshot(held)
+            yield tuple(passed) if self.case.in_tuples else list(passed)
+            self.found.append([param.detach().clone() for param in params])
+            if beside:
+                expect.same(f"step {len(self.found)}: .grad", [param.grad for param in params], expected)
+                expect.same(f"step {len(self.found)}: the gradients passed", passed, true)
+            for gradient in passed if beside == "reused" else ():
+                if gradient is not None:
+                    gradient.detach().mul_(-3)
 
-    def _course(
-        self,
-        options: dict[str, Any],
-        params: list[Tensor],
-        gradients: Iterable[Gradients],
-        disturb: Callable[[int, Tensor], None] | None = None,
-    ) -> list[Tensor]:
-        optimizer = self._algorithm(params, **options, foreach=False)
-        course = []
-        for row in gradients:
-            for index, (param, gradient) in enumerate(zip(params, row, strict=True)):
-                param.grad = None if gradient is None else gradient.clone()
-                if param.grad is not None and disturb:
-                    state = (value for key, value in optimizer.state.get(param, {}).items() if key != "step")
-                    for tensor in (param, param.grad, *state):
-                        disturb(index, tensor)
-            optimizer.step()
-            course.append([param.clone() for param in params])
-        return _stacked(course)
-
-
-def _stacked(course: list[list[Tensor]]) -> list[Tensor]:
-    """For each parameter, its values by step."""
-    return [widen(torch.stack(column)) for column in zip(*course, strict=True)]
+    def conclude(self) -> None:
+        if self.case.lr_shape is not None and (lr := self.side["lr"]) != torch.full_like(lr, self.case.lr):
+            raise Mismatch(f"the caller's tensor lr has become {lr.item()}")
+        expect.same(
+            "the dtypes", [param.dtype for param in self.side["params"]], [one.dtype for one in self.course.start]
+        )
+        if self.found:
+            self.course.compare(self.found)
 
 
-def _copies(tensor: Tensor) -> Tensor:
-    wide = tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-    return wide.expand(_COPIES, *tensor.shape).clone(memory_format=torch.contiguous_format)
+def _parameter(at: int, weight: Weight) -> str:
+    values = call("randn", repr(tuple(weight.shape)), str(at), f"torch.{weight.dtype}" * (weight.dtype != "float32"))
+    values += ".zero_()" * weight.from_zero + ".mT.contiguous().mT" * (weight.transposed and len(weight.shape) > 1)
+    return values if weight.plain_tensor else f"nn.Parameter({values})"
 
 
-def _round_at_random(tensor: Tensor, precision: torch.finfo, generator: torch.Generator) -> None:
-    """Never across zero, which would flip the branches of Rprop."""
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    size = (precision.smallest_normal / real.abs()).clamp_(1, 0.5 / precision.eps).mul_(precision.eps)
-    real.addcmul_(real, size.mul_(torch.empty_like(real).uniform_(-1, 1, generator=generator)))
-
-
-def _nudged(defaults: dict[str, Any], eps: float) -> dict[str, Any]:
-    """The decay rates, rounded as by a kernel that holds them in float32: 1 - 0.999 then loses three digits."""
-
-    def nudge(rate: float) -> float:
-        return rate * (1 - eps / 2) if rate < 1 else rate
-
-    rates = {key: nudge(defaults[key]) for key in ("alpha", "rho") if key in defaults}
-    return rates | ({"betas": tuple(map(nudge, defaults["betas"]))} if "betas" in defaults else {})
-
-
-def _laid_out(values: Tensor, weight: Weight) -> Tensor:
-    return values.mT.contiguous().mT.clone() if weight.transposed and values.dim() > 1 else values.clone()
-
-
-def _as_passed(gradient: Tensor | None, weight: Weight) -> Tensor | None:
-    """A copy with the same values. `autograd.grad` returns views, whose memory is not laid out as the weight's."""
-    if gradient is None or gradient.is_sparse or not weight.view:
-        return expect.snapshot(gradient)
-    if weight.view == "strided":
-        return torch.stack([-gradient, gradient], dim=-1)[..., 1]
-    if weight.view == "transposed" and gradient.dim() > 1:
-        return gradient.contiguous().clone() if weight.transposed else gradient.mT.contiguous().mT.clone()
-    return gradient.conj().clone().conj() if weight.view == "conjugate" else gradient.clone()
-
-
-def _sparse(dense: Tensor, step: int, repeated: bool) -> Tensor:
-    """Every other row, as an embedding's gradient is: not coalesced, and maybe with each row in two unequal parts."""
-    rows = torch.arange(step % 2, len(dense), 2, device=dense.device).flip(0)
-    values = dense[rows]
-    if repeated:
-        rows, values = torch.cat([rows, rows]), torch.cat([values * 0.25, values * 0.75])
-    return torch.sparse_coo_tensor(rows[None], values, dense.shape, check_invariants=True)
+def _by_position(algorithm: str, given: dict[str, str]) -> list[str]:
+    """Takes out of `given` what `torch.optim` takes by position."""
+    _, *parameters = inspect.signature(getattr(torch.optim, algorithm)).parameters.values()
+    slots = [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    last = max((index for index, slot in enumerate(slots) if slot.name in given), default=-1)
+    return [given.pop(slot.name, repr(slot.default)) for slot in slots[: last + 1]]

@@ -15,8 +15,6 @@ from ..compare import tally
 from ..errors import Mismatch
 from ..subject import Subject
 from ..verdict.causes import OTHER_LAYOUT
-from .cases import Program
-from .side import Side
 
 OWNER = "named.save.format"
 
@@ -53,10 +51,11 @@ def _is_usual(checkpoint: Any) -> bool:
 
 @cache
 def _plainest_is_other(build: Any, device: torch.device) -> bool:
-    side = Side(Subject(None, device), Program())
     with contextlib.suppress(Exception):  # then it is held to the usual one, and the check says what it finds
-        optimizer = build(side.params, side.wrapped.build, None, lr=0.1)
-        side.set_gradients((), "layout")
+        params = {name: torch.nn.Parameter(torch.ones(2, device=device)) for name in "ba"}
+        optimizer = build(params, torch.optim.Adam, None, lr=0.1)
+        for param in params.values():
+            param.grad = torch.ones_like(param)
         optimizer.step()
         return not _is_usual(optimizer.state_dict())
     return False

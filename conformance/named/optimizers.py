@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from ..functional.cases import ALGORITHMS
+
 
 class _Custom(optim.Optimizer):
     def __init__(self, params: Any, lr: float = 0.1) -> None:
-        super().__init__(params, {"lr": lr})
+        super().__init__(params, {"lr": lr, "differentiable": False})
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None  # in the caller's grad mode, unlike torch.optim
@@ -126,6 +128,32 @@ class Wrapped:
     real_only: bool = False
     matrices_only: bool = False
     sparse: bool = False
+
+    @property
+    def others(self) -> dict[str, Any]:
+        """Valid values that are neither the decoys nor the defaults."""
+
+        def other(value: Any) -> Any:
+            return tuple(map(other, value)) if isinstance(value, tuple) else value if value is True else value * 1.25
+
+        return {key: other(value) for key, value in self.decoys.items()}
+
+    @property
+    def in_registry(self) -> bool:
+        return self.build.__name__ in ALGORITHMS
+
+    @property
+    def has_momentum(self) -> bool:
+        return "betas" in self.decoys or "momentum" in self.base
+
+    @property
+    def keeps_tensors(self) -> bool:
+        return self.stateful and self.build not in (PlainNumbers, Containers)
+
+    @property
+    def differentiable(self) -> bool:
+        """Whether it has that option."""
+        return self.build not in (optim.Adafactor, optim.Muon, optim.SparseAdam, optim.LBFGS)
 
 
 _COMMON = {"weight_decay": 0.37, "maximize": True}

@@ -1,84 +1,130 @@
 """One optimizer with parameters of its own: the implementation's, or the plain one that judges it."""
 
-import io
-from collections.abc import Callable, Iterable
+import contextlib
+import copy
+import functools
+import pickle
+import types
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch import Tensor, nn, optim
 from torch.optim import lr_scheduler
 
+from .. import _torch_private
 from ..compare import expect
-from ..errors import Inapplicable
-from ..subject import Subject, in_one_buffer
+from ..errors import Interruption, interrupt
+from ..subject import Subject
+from ..transcript import Scope, call
+from . import helpers, optimizers
 from .cases import Param, Program
 from .optimizers import WRAPPED
 
-Checkpoint = dict[str, Any]
-Spread = Callable[[list[nn.Parameter]], list[nn.Parameter]]
+Layout = list[tuple[list[str], dict[str, Any]]]
 
-_SCHEDULERS: dict[str, Callable[[Any], Any]] = {
-    "step": lambda optimizer: lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5),
-    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 / (1 + epoch)),
-    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, T_max=7),
-    "one-cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=2000, cycle_momentum=False),
-    "one-cycle-momentum": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=2000),
-    "cyclic-momentum": lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, 0.3, step_size_up=3),
-    "swa": lambda optimizer: torch.optim.swa_utils.SWALR(optimizer, swa_lr=0.05),
+_NAMES = {
+    **vars(optimizers),
+    **vars(helpers),
+    **{"torch": torch, "nn": nn, "optim": optim, "lr_scheduler": lr_scheduler, "copy": copy, "pickle": pickle},
+    **{"partial": functools.partial, "MappingProxyType": types.MappingProxyType, "suppress": contextlib.suppress},
+    **{"PyTorchs": _torch_private.NamedOptimizer, "Interruption": Interruption, "interrupt": interrupt},
+    "snapshot": expect.snapshot,
+}
+GIVEN = {"": "{}", "read-only": "MappingProxyType({})", "pairs": "list({}.items())", "generator": "iter({}.items())"}
+PASSINGS = ("", "factory", "partial", "args", "keywords", "module")
+FORMS = {
+    "": "[{}]",
+    "tuple": "tuple([{}])",
+    "generator": "iter([{}])",
+    "view": "dict(enumerate([{}])).values()",
+    "tensor": "{}",  # where there is just one
+}
+SCHEDULERS = {
+    "step": "lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)",
+    "lambda": "lr_scheduler.LambdaLR(optimizer, inverse)",
+    "cosine": "lr_scheduler.CosineAnnealingLR(optimizer, T_max=7)",
+    "one-cycle": "lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=2000, cycle_momentum=False)",
+    "swa": "optim.swa_utils.SWALR(optimizer, swa_lr=0.05)",
+    "one-cycle-momentum": "lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=2000)",
+    "cyclic-momentum": "lr_scheduler.CyclicLR(optimizer, 0.01, 0.3, step_size_up=3)",
 }
 
 
-class Side:
-    def __init__(self, subject: Subject, case: Program, spread: Spread = list) -> None:
-        if not case.params:
-            raise Inapplicable("the case has no parameters")
-        self.subject, self.case, self.wrapped = subject, case, WRAPPED[case.optimizer]
-        values = [self._values(param) for param in case.params]
-        values = in_one_buffer(values) if case.flat else values
-        created = [nn.Parameter(value, not param.frozen) for value, param in zip(values, case.params, strict=True)]
-        self.params = dict(zip((param.name for param in case.params), spread(created), strict=True))
+class Side(Scope):
+    """Its variables are `params`, by their first names, and `optimizer`. `ranks` limits a sharded one to the first."""
+
+    def __init__(self, subject: Subject, case: Program, build: Any = None, ranks: int = 0) -> None:
+        self.case, self.wrapped, self._ranks = case, WRAPPED[case.optimizer], ranks
+        data = helpers.Data(subject, case.seed, self.wrapped.sparse)
+        own = {name: getattr(data, name) for name in ("randn", "set_gradients", "step_elsewhere")}
+        own |= {"Closure": functools.partial(helpers.Closure, data.set_gradients), "device": subject.device}
+        super().__init__({**_NAMES, **own, "NamedOptimizer": build, "log": []}, shown=build is not None)
         self.aliases = {param.alias: param.name for param in case.params if param.alias is not None}
-        self.optimizer: Any = None
-        self.scheduler: Any = None
+        self.reversed = False  # the order in which it is given parameters and names
+        self.layout: Layout = []
 
-    def _values(self, param: Param) -> Tensor:
-        values = self.subject.random(param.shape, getattr(torch, param.dtype), self.case.seed, param.name)
-        return values.mT.contiguous().mT if param.transposed and values.dim() > 1 else values
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return self["params"]
 
-    def named_parameters(self) -> list[tuple[str, Tensor]]:
-        return [*self.params.items(), *((alias, self.params[name]) for alias, name in self.aliases.items())]
+    @property
+    def optimizer(self) -> Any:
+        return self["optimizer"]
 
-    def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Fresh objects for a constructor. `tensor_lr` stands for an `lr` that is a tensor."""
-        options = expect.snapshot(given)
-        if "tensor_lr" in options:
-            options["lr"] = torch.tensor(options.pop("tensor_lr"))
-        return options
+    @property
+    def algorithm(self) -> str:
+        build = self.wrapped.build
+        return build.__name__ if build.__module__ == optimizers.__name__ else f"optim.{build.__name__}"
 
-    def group(self, names: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:
-        return {"params": [self.params[name] for name in names], **self.options(options)}
+    def create_params(self, frozen: set[str]) -> None:
+        params = self.case.params[:: -1 if self.reversed else 1]
+        entries = [f"{param.name!r}: {_parameter(param, param.name in frozen)}" for param in params]
+        source = "{" + ", ".join(entries) + "}" if len(entries) < 3 else "{\n    " + ",\n    ".join(entries) + ",\n}"
+        self.run(f"params = {source}")
+        if self.case.flat:
+            self.run("params = slices_of_one_buffer(params)")
+        if self.case.layout:
+            self.run(f"params = {call('fully_sharded', 'params', repr(self.case.layout), str(self._ranks or ''))}")
 
-    def set_gradients(self, skipped: Iterable[str], *seed: object, scale: float = 1.0) -> None:
-        for name, param in self.params.items():
-            param.grad = None
-            if param.requires_grad and name not in skipped:
-                values = self.subject.random(param.shape, param.dtype, self.case.seed, name, *seed) * scale
-                # By rows, as an embedding's. Adding single elements to a slice, torch writes beyond it.
-                param.grad = like(param, values).to_sparse(1) if self.wrapped.sparse else like(param, values)
+    def build_plain(self, layout: Layout, options: dict[str, Any]) -> None:
+        groups = ", ".join(self.group(*group) for group in layout)
+        self.run(
+            f"optimizer = {call(self.algorithm, f'[{groups}]' if groups else 'params.values()', **keywords(options))}"
+        )
 
-    def schedule(self, kind: str) -> None:
-        self.scheduler = _SCHEDULERS[kind](self.optimizer)
+    def build_named(self, layout: Layout, options: dict[str, Any]) -> None:
+        case = self.case
+        if layout:
+            twice = list(self.aliases.values()) if case.listed_twice else []
+            groups = [self.group([*names, *(n for n in names if n in twice)], own, case.form) for names, own in layout]
+            holder = "iter([{}])" if case.in_generator else "({},)" if case.in_tuple else "[{}]"
+            self.run(f"groups = {holder.format(', '.join(groups))}")
+        self.run(f"optimizer = {self.construction('groups' if layout else '', options)}")
 
-    def step(self) -> None:
-        self.optimizer.step()
-        if self.scheduler is not None:
-            self.scheduler.step()
+    def construction(self, groups: str, options: dict[str, Any]) -> str:
+        aliases = ", ".join(f"{alias!r}: params[{name!r}]" for alias, name in self.aliases.items())
+        named = "params" if not aliases else f"{{{aliases}, **params}}" if self.reversed else f"{{**params, {aliases}}}"
+        named, algorithm, given = GIVEN[self.case.given].format(named), self.algorithm, keywords(options)
+        build = functools.partial(call, "NamedOptimizer")
+        match self.case.passing:
+            case "factory":
+                further = (algorithm, "'positional'")
+                return build(named, "factory", groups or "None", "None", *further, extra="'keyword'", **given)
+            case "partial":
+                return build(named, call("partial", algorithm, **given), groups)
+            case "args" if "lr" in given:
+                return build(named, algorithm, groups or "None", "None", given.pop("lr"), **given)
+            case "keywords":
+                return build(named_parameters=named, optimizer_class=algorithm, param_groups=groups or "None", **given)
+            case "module":
+                return build(named, algorithm, groups, module="nn.ParameterDict(params)", **given)
+        return build(named, algorithm, groups, **given)
 
-    @torch.no_grad()
-    def copy_weights(self, other: "Side") -> None:
-        for name, param in self.params.items():
-            param.copy_(other.params[name])
+    @staticmethod
+    def group(names: list[str], options: dict[str, Any], form: str = "") -> str:
+        members = ", ".join(f"params[{name!r}]" for name in names)
+        entries = {"params": FORMS["" if form == "tensor" and len(names) != 1 else form].format(members)}
+        return "{" + ", ".join(f"{key!r}: {value}" for key, value in (entries | keywords(options)).items()) + "}"
 
     def state(self) -> dict[str, Any]:
         """`optimizer.state`, by name."""
@@ -94,15 +140,19 @@ class Side:
         ]
 
 
-def like(model: Tensor, values: Tensor) -> Tensor:
-    """Whole `values`, laid out as `model` is. Not collective."""
-    if isinstance(model, DTensor):
-        return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=None)
-    return torch.empty_like(model, requires_grad=False).copy_(values)
+def keywords(options: dict[str, Any]) -> dict[str, str]:
+    found = {
+        key: f"torch.tensor({value.item()!r})" if isinstance(value, Tensor) else repr(value)
+        for key, value in options.items()
+    }
+    return found | ({"lr": f"torch.tensor({found.pop('tensor_lr')})"} if "tensor_lr" in found else {})
 
 
-def through_a_file(checkpoint: Checkpoint, map_location: str | None = None) -> Checkpoint:
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True, map_location=map_location)
+def _parameter(param: Param, frozen: bool) -> str:
+    values = call(
+        "randn", repr(tuple(param.shape)), repr(param.name), f"torch.{param.dtype}" * (param.dtype != "float32")
+    )
+    values += ".mT.contiguous().mT" * (param.transposed and len(param.shape) > 1)
+    if param.plain_tensor:
+        return values + ".requires_grad_()" * (not frozen)
+    return call("nn.Parameter", values, requires_grad="False" * frozen)

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from .. import transcript
 from ..errors import CannotRun, Failure, Inapplicable, Mismatch, UsageError, is_settled
 from . import hardware
 
@@ -50,6 +51,7 @@ def serve(folder: Path, descriptor: int) -> None:
 
 def _perform(task: bytes) -> bytes:
     reply: tuple[str, Any]
+    transcript.clear()
     try:
         returned = pickle.loads(task)()
         hardware.finish()  # or the next task would get this one's error
@@ -62,12 +64,14 @@ def _perform(task: bytes) -> bytes:
     except BaseException as error:
         message = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
         reply = ("failed", Failure("error", _shortened(message), details=_stack_of(error), settled=is_settled(error)))
+    if isinstance(reply[1], Failure):
+        reply[1].calls = transcript.lines()
     return pickle.dumps(reply)
 
 
 def _stack_of(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    shown = [frame for frame in frames if not frame.filename.startswith("<frozen")][-5:]
+    shown = [frame for frame in frames if not frame.filename.startswith(("<frozen", "<transcript"))][-5:]
     place = traceback.format_exception_only(error)[:-1] if isinstance(error, SyntaxError) else []
     lines = [f"{frame.filename}:{frame.lineno} in {frame.name}\n  {frame.line}\n" for frame in shown]
     return "".join([*lines, *place]).rstrip()[-_MOST_CHARACTERS:]

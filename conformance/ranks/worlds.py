@@ -43,10 +43,10 @@ class Worlds:
         (machine,) = World(self.launcher, self._placement).survey()
         return machine["cards"][0]["bytes"] // _BYTES_PER_WORKER
 
-    def keep_only(self, size: int) -> None:
+    def keep_up_to(self, size: int) -> None:
         """Free the memory of all other workers."""
         for key, world in self._worlds.items():
-            if key != (size, False):
+            if key[0] > size or key[1]:
                 world.close()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from ..verdict.certificate import Certificate, printable, unexcused
 from . import answers, wording
 from .grouping import Group, groups
 
-_MOST_LINES = 14
+_MOST_LINES, _MOST_CALLS = 14, 60
 
 
 def print_start(impl: str, clauses: int, profile: str, seed: int) -> None:
@@ -42,7 +42,7 @@ def print_summary(certificate: Certificate, report: Path | None) -> None:
             print(f"\nSTALE {clause['id']}: {wording.STALE}")
     if found := answers.lines(certificate):
         print("", *found, sep="\n")
-    print("", *wording.caveats(certificate), *_places(certificate, report), sep="\n")
+    print("", *wording.coverage(certificate), *wording.caveats(certificate), *_places(certificate, report), sep="\n")
     print(wording.verdict_line(certificate), flush=True)
 
 
@@ -78,10 +78,15 @@ def _describe(clause: dict[str, Any], failure: dict[str, Any], whole: bool = Fal
         "found": wording.headline(failure),
         "cause": failure.get("cause", ""),
         "where": failure["details"],
-        "case": failure["case"],
+        "calls": failure.get("transcript", ""),
+        "case": "" if failure.get("transcript") else failure["case"],
         "known": f"the entry does not {excuse}" if "known_failure" in clause else wording.other_torch(clause),
     }
-    shown = (_field(label, text, whole) for label, text in fields.items() if text)
+    shown = (
+        _field(label, text, whole or label == "calls" and text.count("\n") < _MOST_CALLS)
+        for label, text in fields.items()
+        if text
+    )
     return "\n".join([f"{clause['id']} ({clause['level']})", *shown])
 
 

@@ -52,6 +52,13 @@ def headline(failure: dict[str, Any]) -> str:
     return f"{failure['kind']}{where}: {failure['message']}"
 
 
+def coverage(certificate: Certificate) -> list[str]:
+    """Empty for `quick`, and for an older certificate."""
+    met, due = (sum(c.get("combinations", {}).get(key, 0) for c in certificate["clauses"]) for key in ("met", "due"))
+    what = "pairs and triples" if certificate.get("profile") == "deep" else "pairs"
+    return [f"Features that met: {met} of {due} valid {what} ({1000 * met // due / 10:g}%)"] if due else []
+
+
 def caveats(certificate: Certificate) -> list[str]:
     """Why the run covers less than everything."""
     reasons: dict[str, list[str]] = {}

@@ -5,12 +5,13 @@ import hashlib
 import operator
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+from .. import ownership
 from ..case import Case, to_data
 from ..clause import Clause
 from ..errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
@@ -20,7 +21,7 @@ from ..sources import Trace
 from ..verdict import causes
 from . import execution
 from .allowance import Allowance
-from .blame import Blame
+from .blame import Blame, Misplaced
 from .outcome import Evidence, Finding, Outcome, Trial
 from .settings import USUAL_TIMEOUT, Settings
 from .shrinking import shrink
@@ -31,16 +32,18 @@ _SHRINK_SECONDS = {"quick": 1.0, "certify": 3.0, "deep": 30.0}
 
 
 class ClauseRunner:
-    """`generate` gives the generated cases of a clause id."""
+    """`generate` gives the generated cases of a clause id. A failure may be passed on to the clauses in `others`."""
 
     def __init__(
-        self, worlds: Worlds, settings: Settings, generate: Callable[[str], Iterable[Case]] = lambda id: ()
+        self,
+        worlds: Worlds,
+        settings: Settings,
+        generate: Callable[[str], Iterable[Case]] = lambda id: (),
+        others: Collection[str] = (),
     ) -> None:
-        self.worlds, self.settings, self.generate = worlds, settings, generate
-        self._blame = Blame(
-            self._fails,
-            lambda clause: (trial for trial, _ in trials(clause, self.generate, settings, Outcome(clause.id))),
-        )
+        self.worlds, self.settings, self.generate, self._others = worlds, settings, generate, others
+        self.compared: list[tuple[Case, frozenset[str]]] = []  # the last clause's, and the points that each missed
+        self._blame = Blame(self._variant, lambda clause: trials(clause, self.generate, settings, Outcome(clause.id)))
         self._timeouts = Timeouts(settings)
         self._sources: frozenset[Trace] = frozenset()
 
@@ -48,20 +51,24 @@ class ClauseRunner:
         """The pinned cases, then the generated ones. Without `explain` it ends at the first failure, as that is."""
         outcome, start = Outcome(clause.id), time.monotonic()
         findings: list[Finding] = []
+        self.compared = []
         try:
             self._search(clause, outcome, findings, go_on=explain)
             seconds = _SHRINK_SECONDS[self.settings.profile] / max(len(findings), 1)
             for place, finding in enumerate(list(findings) if explain else ()):
                 if not self._explain(clause, finding, seconds, later=place > 0):
                     findings.remove(finding)
+                elif not finding.failure.calls:
+                    self._transcribe(clause, finding)
         except CannotRun as error:
             outcome.not_run = "" if findings else str(error)
         except UsageError as error:
             findings.clear()
             outcome.not_run = outcome.refusal = f"cannot use the implementation {self.settings.impl}: {error}"
-        outcome.conclude(findings)
+        outcome.passed_on = [finding for finding in findings if finding.owner]
+        outcome.conclude([finding for finding in findings if not finding.owner])
         outcome.sources = self._sources
-        if outcome.failure is not None:
+        if findings:
             self.worlds.close()  # whatever it left behind must not fail the next clause
         outcome.seconds = round(time.monotonic() - start, 3)
         return outcome
@@ -80,7 +87,7 @@ class ClauseRunner:
                     partial(task, stage=stage, earlier=earlier, folder=folder), size, stage, timeout
                 )
                 if isinstance(by_rank, Failure):
-                    return by_rank
+                    return replace(by_rank, calls=by_rank.calls and [*evidence.calls, *by_rank.calls])
                 evidence = reduce(operator.or_, (found for found, _ in by_rank), evidence)
                 if (earlier := by_rank[0][1]) is None:
                     break
@@ -121,10 +128,11 @@ class ClauseRunner:
         """Adds a finding for each cause. A hang ends it."""
         earlier: list[Trial] = []
         excused: list[frozenset[Owned]] = []
+        self._blame.begin()
         allowance, digest = Allowance(), hashlib.sha256()
         pending = trials(clause, self.generate, self.settings, outcome)
         for trial, pinned in pending:
-            if findings and not allowance.admits_next():
+            if any(not finding.owner for finding in findings) and not allowance.admits_next():
                 outcome.not_tried += 1
                 continue
             # The clause has failed by now, so ranks that rest are not worth the whole wait.
@@ -132,6 +140,11 @@ class ClauseRunner:
             self._blame.failed_variants = 0
             try:
                 trial, result = self._blame.run(judge, clause, trial, excused)
+                while isinstance(result, Misplaced) and result.owner in self._others:
+                    _note(findings, Finding(result.failure, [result.trial], owner=result.owner))
+                    excused.append(ownership.features(result.trial.case))
+                    trial, result = self._blame.run(judge, clause, trial, excused)
+                result = result.failure if isinstance(result, Misplaced) else result
             except Inapplicable as error:
                 outcome.rejection = f"{error}, for the case {to_data(trial.case)}"
                 if pinned and not findings:
@@ -148,6 +161,7 @@ class ClauseRunner:
             outcome.count(trial, result)
             if isinstance(result, Evidence):
                 earlier = [trial]
+                self.compared += [(trial.case, result.missed)] if result.compared else []
                 continue
             _note(findings, Finding(result, [*earlier, trial]))
             if not go_on or result.kind == "hang":
@@ -177,13 +191,21 @@ class ClauseRunner:
         failure.message += " (It did not recur in fresh processes: it depends on timing, or on earlier cases.)"
         return not later
 
+    def _on_reference(self, clause: Clause, trial: Trial) -> Failure | Evidence | None:
+        with contextlib.suppress(Inapplicable):
+            return ClauseRunner(self.worlds, replace(self.settings, impl="reference")).judge(
+                clause, trial, USUAL_TIMEOUT
+            )
+        return None
+
     def _sound(self, clause: Clause, trial: Trial) -> bool:
         """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""
-        witness = ClauseRunner(self.worlds, replace(self.settings, impl="reference"))
-        try:
-            return witness.attempt(clause, trial, timeout=USUAL_TIMEOUT) is None
-        except Inapplicable:
-            return False
+        return isinstance(self._on_reference(clause, trial), Evidence)
+
+    def _transcribe(self, clause: Clause, finding: Finding) -> None:
+        """A rank that hangs or dies leaves no transcript. The same calls on the reference do."""
+        if isinstance(result := self._on_reference(clause, finding.witness[-1]), Evidence):
+            finding.failure.calls = list(result.calls)
 
     def _variant(self, clause: Clause, trial: Trial) -> Failure | None:
         """Tries a variant of a failure, for which a hang is not worth the whole wait."""
@@ -191,9 +213,6 @@ class ClauseRunner:
             return self.attempt(clause, trial, timeout=min(self.settings.timeout or USUAL_TIMEOUT, USUAL_TIMEOUT))
         except Inapplicable:
             return None
-
-    def _fails(self, clause: Clause, trial: Trial) -> bool:
-        return self._variant(clause, trial) is not None
 
     def _recurs(self, clause: Clause, trial: Trial, failure: Failure) -> Failure | None:
         """The trial's failure, if it has the same cause. A cut must not trade one fault for another."""
@@ -203,7 +222,7 @@ class ClauseRunner:
 
 def _note(findings: list[Finding], new: Finding) -> None:
     for finding in findings:
-        if causes.name(finding.failure) == causes.name(new.failure):
+        if finding.owner == new.owner and causes.name(finding.failure) == causes.name(new.failure):
             finding.cases += 1
             return
     findings.append(new)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import feature, implementation, namesakes
+from .. import implementation, namesakes, transcript
 from ..case import Case
 from ..catalogue import CLAUSES
 from ..compare import tally
@@ -31,11 +31,17 @@ def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
         try:
-            case, lacking = feature.narrowed(subject, clause_id, case)
-            with tally.counting(CLAUSES[clause_id].requirement) as counted:
+            with tally.counting() as counted:
                 returned = CLAUSES[clause_id].check(subject, case)
         finally:
             namesakes.require_none_imported()
-    left_to = frozenset(filter(None, [counted.left_to]))
-    evidence = Evidence(counted.comparisons > 0, left_to, lacking | counted.lacking, new_sources(spec, folder))
+    reached = clause_id not in counted.missed
+    evidence = Evidence(
+        compared=reached and counted.comparisons > 0,
+        left_to=frozenset([counted.left_to] if counted.left_to and not reached else []),
+        lacking=counted.lacking,
+        sources=new_sources(spec, folder),
+        missed=counted.missed,
+        calls=tuple(transcript.lines()) if subject.rank == 0 else (),
+    )
     return evidence, returned if subject.rank == 0 else None

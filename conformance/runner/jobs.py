@@ -96,8 +96,9 @@ def _job(
             index = counter.value
             counter.value += 1
         if index < len(clauses) and not clauses[index].on_ranks:
-            worlds.keep_only(1)  # the clauses on ranks came first
+            worlds.keep_up_to(2)  # the clauses on ranks came first
         return index
 
     with contextlib.closing(worlds):
-        pytest.main(_ARGUMENTS, plugins=[JobPlugin(clauses, ClauseRunner(worlds, settings), claim, sender.send)])
+        runner = ClauseRunner(worlds, settings, others=[clause.id for clause in clauses])
+        pytest.main(_ARGUMENTS, plugins=[JobPlugin(clauses, runner, claim, sender.send)])

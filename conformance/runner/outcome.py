@@ -1,6 +1,6 @@
 """What came of running one clause."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..case import Case
 from ..errors import Failure, Kind
@@ -22,10 +22,13 @@ class Evidence:
     left_to: frozenset[str] = frozenset()
     lacking: frozenset[str] = frozenset()
     sources: frozenset[Trace] = frozenset()
+    missed: frozenset[str] = frozenset()  # the clauses whose point it did not reach
+    calls: tuple[str, ...] = ()
 
     def __or__(self, other: "Evidence") -> "Evidence":
-        """Of two ranks. One that compared is enough, since some clauses concern only the rank that refuses."""
-        return Evidence(*(value | vars(other)[name] for name, value in vars(self).items()))
+        """Of two ranks or stages. One that compared is enough, since some clauses concern only a rank that refuses."""
+        joined = {name: value | vars(other)[name] for name, value in vars(self).items() if name != "calls"}
+        return replace(self, **joined, calls=self.calls + other.calls)
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Finding:
     failure: Failure
     witness: list[Trial]
     cases: int = 1
+    owner: str = ""  # the clause to blame, if that is not the one that met it
 
 
 @dataclass
@@ -63,6 +67,8 @@ class Outcome:
     rejection: str = ""  # why the last inapplicable case was so
     sources: frozenset[Trace] = frozenset()  # all that the workers of its runner have loaded
     refusal: str = ""  # why the implementation turned out to be unusable
+    passed_on: list[Finding] = field(default_factory=list)  # those with another `owner`
+    combinations: tuple[int, int] = (0, 0)  # of features: how many met in a case that was compared, and were due to
 
     @property
     def findings(self) -> list[Finding]:
@@ -74,6 +80,13 @@ class Outcome:
             self.first_kind = findings[0].failure.kind
             gravest, *self.further = sorted(findings, key=lambda finding: causes.gravity(finding.failure, self.id))
             self.failure, self.witness, self.failing = gravest.failure, gravest.witness, gravest.cases
+
+    def adopt(self, finding: Finding) -> None:
+        """Take over what another clause met, unless this one has that cause already."""
+        if all(causes.name(own.failure) != causes.name(finding.failure) for own in self.findings):
+            first_kind = self.first_kind
+            self.conclude([*self.findings, finding])
+            self.first_kind = first_kind or self.first_kind
 
     def count(self, trial: Trial, result: Evidence | Failure) -> None:
         self.cases += 1

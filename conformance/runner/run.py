@@ -62,6 +62,7 @@ class Run:
             trouble = f"a fault of the suite's own:\n{traceback.format_exc()}"
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # a second interrupt must not cost the certificate
+        self._pass_on()
         return self._report(trouble)
 
     def _write_unfinished(self) -> None:
@@ -118,9 +119,17 @@ class Run:
                 self.sources |= outcome.sources
                 self.identity |= sources.fingerprint(self.sources, all_here=not self.job_size)
                 self.outcomes[outcome.id] = outcome
-                terminal.print_progress(
-                    self._entry(catalogue.CLAUSES[outcome.id]), len(self.outcomes), len(self.clauses)
-                )
+                self._print_progress(outcome.id)
+
+    def _pass_on(self) -> None:
+        """In the order of the clauses, so that the result does not depend on which job came first."""
+        for outcome in [self.outcomes[clause.id] for clause in self.clauses if clause.id in self.outcomes]:
+            for finding in outcome.passed_on:
+                self.outcomes.setdefault(finding.owner, Outcome(finding.owner)).adopt(finding)
+                self._print_progress(finding.owner)
+
+    def _print_progress(self, id: str) -> None:
+        terminal.print_progress(self._entry(catalogue.CLAUSES[id]), len(self.outcomes), len(self.clauses))
 
     def _entry(self, clause: Clause) -> dict[str, Any]:
         outcome = self.outcomes.get(clause.id, Outcome(clause.id, not_run="the run ended before it"))
@@ -188,5 +197,5 @@ def _terminated(*_: object) -> None:
 
 
 def _versions() -> dict[str, str]:
-    packages = {name: importlib.metadata.version(name) for name in ("covertable", "hypothesis", "pytest")}
+    packages = {name: importlib.metadata.version(name) for name in ("hypothesis", "pytest")}
     return {"torchcert": __version__, "python": platform.python_version(), "torch": str(torch.__version__), **packages}

@@ -20,7 +20,7 @@ def trials(
     """
 
     def sizes(case: Case) -> list[int]:
-        found = settings.sizes_for(case) if clause.on_ranks else [1]
+        found = settings.sizes_for(case) if clause.on_ranks or case.on_ranks else [1]
         outcome.left_out += not found
         return found
 

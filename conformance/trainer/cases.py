@@ -22,20 +22,24 @@ ORDERS = ("swapped", "reversed")  # the first exchanges layers of equal shapes
 DAMAGES = ("missing", "cut", "exchanged", "stale")
 
 
+class Op(Operation):
+    pass
+
+
 @dataclass(frozen=True)
-class Steps(Operation):
+class Steps(Op):
     times: int = count(1)
 
 
 @dataclass(frozen=True)
-class Surge(Operation):
+class Surge(Op):
     """A step in float16 whose gradient is finite, but overflows under the loss scale. The judge stops before it."""
 
     owner = "trainer.mixed"
 
 
 @dataclass(frozen=True)
-class Overflow(Operation):
+class Overflow(Op):
     """A step in float16 with `value` in one micro-batch of one rank. Indices wrap around.
 
     It goes into the loss, or with `element` into that element of one gradient.
@@ -49,23 +53,20 @@ class Overflow(Operation):
 
 
 @dataclass(frozen=True)
-class Save(Operation):
+class Save(Op):
     """The trainer goes on, and the folder holds an earlier save when the next one comes."""
 
     owner = "trainer.resume"
 
 
 @dataclass(frozen=True)
-class Resume(Operation):
+class Resume(Op):
     """Save, and go on in other processes with a new trainer. Damage is done to each file in turn, and ends the case."""
 
     owner = "trainer.resume"
     ranks: int = owned("trainer.reshard", 0)  # 0: as many as before
     order: str = owned("trainer.reorder", "")
     damage: str = owned("trainer.damaged", "")
-
-
-Op = Steps | Surge | Overflow | Save | Resume
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from .. import transcript
 from ..errors import Mismatch, settled
 from ..ranks import hardware
 from ..subject import Subject, trusted
 from ..training.baseline import Course
 from ..training.seeds import seed_everything
 from ..training.trainers import as_bytes, weights_of
+from ..transcript import Scope, call
 from . import batches, damage, models, recipes
-from .cases import Job, Save
+from .cases import Job, Save, Steps
 from .script import Moment
 
 
@@ -43,14 +46,31 @@ class Driver:
     def __init__(self, subject: Subject, case: Job, life: int = 0, order: str = "") -> None:
         self.subject, self.case = subject, case
         hardware.keep_group()
+        names = {
+            "build": partial(models.build, case),
+            "make_trainer": subject.impl.make_trainer,
+            "folder": self.folder if subject.folder else None,
+        }
+        self._side = side = Scope(
+            names
+            | {
+                "rank": subject.rank,
+            }
+        )
+        transcript.remark(f"{'In new processes, on' if life else 'On'} {subject.world_size} rank(s):")
         with trusted():
-            model = models.build(case, order, life, subject.rank)
-            recipe = recipes.recipe(case, model, subject.device)
+            side.run(
+                f"model = {call('build', order=repr(order) * bool(order), life=str(life or ''), rank='rank')}",
+                models.summary(case),
+            )
+            side.names["recipe"] = recipe = recipes.recipe(case, side["model"], subject.device)
+        transcript.remark(f"recipe = {recipes.summary(recipe)}")
         seed_everything("build", life)
         try:
-            self.trainer = subject.impl.make_trainer(model, recipe)
+            side.run("trainer = make_trainer(model, recipe)")
         except NotImplementedError as error:
             raise settled(error) from None
+        self.trainer = side["trainer"]
 
     @property
     def folder(self) -> Path:
@@ -71,7 +91,7 @@ class Driver:
                     if keeps_copy:
                         damage.copy(self.folder, self.folder.with_name("earlier"))
             barrier()
-            self.trainer.save(self.folder)
+            self._side.run("trainer.save(folder)")
         digests = gathered(_digest(record.course))
         if len(set(digests)) > 1:
             record.others = {
@@ -81,10 +101,12 @@ class Driver:
 
     def _step(self, moment: Moment, record: Record) -> None:
         with trusted():
-            pieces = batches.of_rank(self.case, moment, self.subject.rank)
+            self._side.names["micro_batches"] = {moment.number: batches.of_rank(self.case, moment, self.subject.rank)}
         seed_everything("step", moment.number)
         recipes.factors.clear()
-        self.trainer.step(pieces)
+        self._side.run(
+            f"trainer.step(micro_batches[{moment.number}])", "" if isinstance(moment.op, Steps) else f"with {moment.op}"
+        )
         record.course[moment.number] = weights_of(self.trainer)
         record.factors |= {moment.number: max(recipes.factors)} if recipes.factors else {}
 
@@ -92,7 +114,7 @@ class Driver:
         """False for a refusal, which is an exception on all ranks."""
         refusal = ""
         try:
-            self.trainer.load(self.folder)
+            self._side.run("trainer.load(folder)")
         except (Exception, CheckpointException) as error:  # the second is no Exception
             if not may_refuse:
                 raise

@@ -127,3 +127,10 @@ def build(case: Job, order: str = "", life: int = 0, rank: int = 0) -> nn.Module
         # What 16 bits can hold, since a trainer may derive its float32 weights from a model that it has cast.
         tensor.detach().copy_(values if case.precision == "float32" else (values * 64).round() / 64)
     return model
+
+
+def summary(case: Job) -> str:
+    traits = {
+        name: getattr(case, name) for name in ("layout", "frozen", "tied", "branches", "apart", "items", "magnitude")
+    }
+    return ", ".join([case.model, *(f"{name}: {value}" for name, value in traits.items() if value)])

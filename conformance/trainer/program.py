@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from .. import transcript
 from ..compare import tally, tolerance
 from ..errors import Inapplicable, Mismatch, settled
 from ..subject import Subject, trusted
@@ -99,6 +100,7 @@ def _resume_damaged(subject: Subject, case: Job, progress: Progress, stage: Stag
             with trusted():
                 damage.write(folder, ways[index][1])
         barrier()
+        transcript.remark(f"A checkpoint {words}.")
         driver = Driver(subject, case, subject.stage, stage.resume.order)
         try:
             accepted = driver.loads(may_refuse=True)

@@ -1,5 +1,7 @@
 """The recipe that a case describes. Its functions are a module's, so that a trainer may pickle it."""
 
+import dataclasses
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import reference
 
+from ..transcript import call
 from . import batches
 from .batches import NO_ITEM, Batch
 from .cases import Job
@@ -121,3 +124,10 @@ def _groups(case: Job, model: nn.Module, options: dict[str, Any]) -> list[dict[s
         own |= {"momentum": 0.5} if "momentum" in options else {"betas": (0.5, 0.8)} if "betas" in options else {}
         groups = [{"params": names[1::2], **own}, {"params": names[::2]}]
     return [{"params": frozen, "lr": 3 * options["lr"]}, *groups] if frozen and case.frozen == "alone" else groups
+
+
+def summary(recipe: reference.Recipe) -> str:
+    """Its fields, but for those that are empty."""
+    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+    shown = {name: getattr(value, "__name__", None) or repr(value) for name, value in values.items() if value}
+    return textwrap.fill(call("Recipe", **shown), 110, subsequent_indent="    ")

@@ -34,7 +34,7 @@ def stages(case: Job, ranks: int) -> list[Stage]:
     for op in case.ops:
         if isinstance(op, Save | Resume):
             found[-1].events.append(Save())
-        else:
+        elif isinstance(op, Steps | Surge | Overflow):
             for _ in range(op.times if isinstance(op, Steps) else 1):
                 done += 1
                 found[-1].events.append(Moment(done, found[-1].ranks, op))

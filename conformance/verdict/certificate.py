@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..case import to_data
-from ..errors import UsageError
+from ..errors import Failure, UsageError
 from . import causes, floor, shape
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
@@ -41,6 +41,7 @@ def clause_entry(
     )
     entry = {"id": clause.id, "part": clause.part, "level": clause.level, "requirement": clause.requirement}
     entry |= {"status": "passed"} | {name: getattr(outcome, name) for name in counts}
+    entry["combinations"] = dict(zip(("met", "due"), outcome.combinations, strict=True))
     if known and known.only_for:
         entry["known_failure_for_torch"], known = printable(known.only_for), None
     if known:
@@ -78,11 +79,19 @@ def _failure_entry(id: str, finding: "Finding", number: int) -> dict[str, Any]:
         "errors": [[value if value < float("inf") else None for value in pair] for pair in failure.errors],
         "world_size": last.world_size,
         "case": pprint.pformat(to_data(last.case), width=100, sort_dicts=False),
+        "transcript": transcript(failure),
         "reproducer": f"reproducers/{id}{f'.cause-{number}' if number > 1 else ''}.py",
         "cause": printable(causes.name(failure)),
         "harm": causes.harm(failure, id),
         "cases": finding.cases,
     }
+
+
+def transcript(failure: Failure) -> str:
+    """The calls that were made, and then what came of them."""
+    lead = {"mismatch": "", "error": "raises "}.get(failure.kind, f"one of these calls ends in a {failure.kind}: ")
+    ending = lead + failure.message.strip().partition("\n")[0][:400]
+    return printable("\n".join([*failure.calls, f"# {ending}"])) if failure.calls else ""
 
 
 def failures(clause: dict[str, Any]) -> list[dict[str, Any]]:

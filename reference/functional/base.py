@@ -31,6 +31,9 @@ class FunctionalOptimizer:
         if not self._params and not self._allow_empty_param_list:
             raise ValueError("params is empty: pass parameters, or _allow_empty_param_list=True to use step_param")
         self.state: dict[Tensor, State] = defaultdict(dict)
+        if isinstance(lr := vars(self)["lr"], Tensor):
+            self.require("lr", lr.numel() == 1, "a single number")
+            vars(self)["lr"] = lr.view(())  # or it would not broadcast to a parameter without dimensions
         for option in self.non_negative:
             self.require(option, getattr(self, option) >= 0, "at least 0")
         if getattr(self, "fused", None) and getattr(self, "foreach", None):

@@ -1,3 +1,5 @@
-"""Importing this registers the clauses."""
+"""The clauses of the part `functional`."""
 
-from . import contract, registry, stepping  # noqa: F401
+from . import core, in_ddp, registry, strict
+
+__all__ = ["core", "in_ddp", "registry", "strict"]

@@ -1,3 +1,5 @@
-"""Importing this registers the clauses."""
+"""The clauses of the part `named_optimizer`."""
 
-from . import construction, distributed, loading, protocol, refusals, shards  # noqa: F401
+from . import core, distributed, fsdp, shards, strict
+
+__all__ = ["core", "distributed", "fsdp", "shards", "strict"]

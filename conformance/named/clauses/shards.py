@@ -1,7 +1,7 @@
 """State that is a `ShardedTensor`. No stock optimizer trains one, so the checks put it into `optimizer.state`."""
 
-import contextlib
 import dataclasses
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +9,15 @@ from torch import nn
 
 from ..._torch_private import sharded_tensor, sharding_spec
 from ...clause import clause
-from ...compare import expect, tally
-from ...errors import Inapplicable
+from ...compare import expect
+from ...errors import Inapplicable, Mismatch
 from ...subject import Subject, trusted
+from ...transcript import Scope
 from ..cases import Shard, Shards
-from ..features import LOADS_IN_PLACE
 from ..layout import require_usual
 
 RECOUNTS = ("split", "merge", "move")
-RELAYOUTS = ("swap", "resize", "other-dim", "wider", "dense-for-sharded", "sharded-for-dense")
+RELAYOUTS = ("swap", "resize", "other-dim", "wider", "dense-for-sharded", "sharded-for-dense", "reordered")
 
 _WIDTH = 4
 _ALTERNATING = [Shard(index % 2, 2) for index in range(6)]
@@ -44,6 +44,7 @@ def _shape(boxes: list[Any]) -> list[int]:
     return [offset + size for offset, size in zip(*max(box[1:] for box in boxes), strict=True)]
 
 
+@trusted()
 def _sharded(subject: Subject, case: Shards, boxes: list[Any], label: str) -> Any:
     devices: list[Any] = [None] * subject.world_size
     torch.distributed.all_gather_object(devices, str(subject.device))
@@ -58,125 +59,122 @@ def _sharded(subject: Subject, case: Shards, boxes: list[Any], label: str) -> An
     return tensor
 
 
-def _prepared(subject: Subject, case: Shards, saved_boxes: list[Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """An optimizer, its live state by name, and a checkpoint in which the last sharded state has `saved_boxes`."""
-    boxes, dtype = _boxes(case, subject.world_size), getattr(torch, case.dtype)
-    params = {name: nn.Parameter(subject.random(_shape(boxes), dtype, name)) for name in ("first", "last")}
-    with trusted():
-        live = {name: _sharded(subject, case, boxes, f"live {name}") for name in params}
-        saved = {"first": _sharded(subject, case, boxes, "first"), "last": _sharded(subject, case, saved_boxes, "last")}
-    if case.variant in ("dense-for-sharded", "sharded-for-dense"):
-        (saved if case.variant == "dense-for-sharded" else live)["last"] = torch.ones_like(params["last"])
-    optimizer = subject.impl.NamedOptimizer(params, torch.optim.SGD, lr=0.1, momentum=0.9)
-    for param in params.values():
-        param.grad = torch.ones_like(param)
-    optimizer.step()
-    require_usual(subject, optimizer.state_dict())
-    for name, param in params.items():
-        optimizer.state[param]["sharded"] = live[name]
-    states = {name: {"momentum_buffer": param.detach() * 2, "sharded": saved[name]} for name, param in params.items()}
-    return optimizer, params, {"state": states, "param_groups": optimizer.state_dict()["param_groups"]}
-
-
-def _state(optimizer: Any, params: dict[str, Any]) -> Any:
-    return expect.snapshot({name: optimizer.state[param] for name, param in params.items()})
-
-
 def _changed(subject: Subject, case: Shards) -> list[Any]:
-    """The case's shards, changed as its variant says."""
-    shards, size = list(case.shards), subject.world_size
-    if len(shards) < 2:
-        raise Inapplicable("there is only one shard")
-    index = case.target % (len(shards) - 1)
-    one, other = shards[index : index + 2]
-    if case.variant in ("split", "resize") and one.rows < 2:
-        raise Inapplicable("the shard is too small to cut")
-    shards[index : index + 2] = {
-        "split": [Shard(one.rank, 1), Shard(one.rank, one.rows - 1), other],
-        "merge": [Shard(one.rank, one.rows + other.rows)],
-        "move": [Shard(one.rank + 1, one.rows), other],
-        "swap": [Shard(other.rank, one.rows), Shard(one.rank, other.rows)],
-        "resize": [Shard(one.rank, one.rows - 1), Shard(other.rank, other.rows + 1)],
-    }.get(case.variant, [one, other])
-    changed = dataclasses.replace(case, shards=shards, dim=case.dim ^ (case.variant == "other-dim"))
-    return _boxes(changed, size, _WIDTH + (case.variant == "wider"))
+    """The shards of the checkpoint."""
+    shards, change = list(case.shards), case.recount or case.relayout
+    if change in ("split", "merge", "move", "swap", "resize"):
+        if len(shards) < 2:
+            raise Inapplicable("there is only one shard")
+        index = case.target % (len(shards) - 1)
+        one, other = shards[index : index + 2]
+        if change in ("split", "resize") and one.rows < 2:
+            raise Inapplicable("the shard is too small to cut")
+        shards[index : index + 2] = {
+            "split": [Shard(one.rank, 1), Shard(one.rank, one.rows - 1), other],
+            "merge": [Shard(one.rank, one.rows + other.rows)],
+            "move": [Shard(one.rank + 1, one.rows), other],
+            "swap": [Shard(other.rank, one.rows), Shard(one.rank, other.rows)],
+            "resize": [Shard(one.rank, one.rows - 1), Shard(other.rank, other.rows + 1)],
+        }[change]
+    changed = dataclasses.replace(case, shards=shards, dim=case.dim ^ (change == "other-dim"))
+    return _boxes(changed, subject.world_size, _WIDTH + (change == "wider"))[:: -1 if change == "reordered" else 1]
 
 
-def _load_changed(subject: Subject, case: Shards) -> None:
-    """The other ranks take part, as the implementation may communicate. They may load, or refuse too."""
-    optimizer, _, checkpoint = _prepared(subject, case, _changed(subject, case))
-    if _demands_refusal(subject, case):
-        expect.refusal(
-            f"a checkpoint with other shards ({case.variant})", lambda: optimizer.load_state_dict(checkpoint)
-        )
-    else:
-        with contextlib.suppress(Exception):
-            optimizer.load_state_dict(checkpoint)
+def _prepared(subject: Subject, case: Shards) -> Scope:
+    """An `optimizer` with sharded state, and a `checkpoint` whose last sharded state is changed as the case says."""
+    boxes = _boxes(case, subject.world_size)
+    names = {"torch": torch, "nn": nn, "NamedOptimizer": subject.impl.NamedOptimizer, "snapshot": expect.snapshot}
+    names |= {
+        "sharded": partial(_sharded, subject, case),
+        "ones": partial(torch.ones, dtype=getattr(torch, case.dtype), device=subject.device),
+    }
+    side, dense = Scope(names), f"ones({_shape(boxes)})"
+    side.run(f"params = {{name: nn.Parameter({dense}) for name in ('first', 'last')}}")
+    side.run("optimizer = NamedOptimizer(params, torch.optim.SGD, lr=0.1, momentum=0.9)")
+    side.run("sum(params.values()).sum().backward(); optimizer.step()")
+    require_usual(subject, side["optimizer"].state_dict())
+    side.run(f"live, saved = {boxes}, {_changed(subject, case)}", "each shard's rank, offsets and sizes")
+    side.run("optimizer.state[params['first']]['sharded'] = sharded(live, 'live')")
+    side.run(
+        f"optimizer.state[params['last']]['sharded'] = {dense if case.relayout == 'sharded-for-dense' else 'sharded(live, 0)'}"
+    )
+    side.run(
+        f"values = {{'first': sharded(live, 1), 'last': {dense if case.relayout == 'dense-for-sharded' else 'sharded(saved, 2)'}}}"
+    )
+    side.run(f"state = {{name: {{'momentum_buffer': 2 * {dense}, 'sharded': values[name]}} for name in params}}")
+    side.run("checkpoint = {'state': state, 'param_groups': optimizer.state_dict()['param_groups']}")
+    return side
 
 
-def _demands_refusal(subject: Subject, case: Shards) -> str:
-    """The clause under which this rank must refuse the changed shards, if there is one."""
-    live, saved = _local(subject, _boxes(case, subject.world_size)), _local(subject, _changed(subject, case))
-    if case.variant in RECOUNTS:
-        return "named.shards.count" if len(live) != len(saved) else ""
-    return "named.shards.layout" if live != saved or "dense" in case.variant else ""
+def _play(subject: Subject, case: Shards) -> None:
+    """Ranks whose own shards are unchanged take part, as the implementation may communicate. They may refuse too."""
+    side, change = _prepared(subject, case), case.recount or case.relayout
+    live = "snapshot({name: optimizer.state[param] for name, param in params.items()})"
+    before, expected = side.read(live) if case.atomic else None, expect.snapshot(side["state"])
+    own, saved = _local(subject, side["live"]), _local(subject, side["saved"])
+    must_refuse = len(own) != len(saved) if case.recount else sorted(own) != sorted(saved) or "dense" in change
+
+    def load() -> None:
+        side.run("optimizer.load_state_dict(checkpoint)")
+
+    if not change:
+        load()
+    elif case.atomic or not (must_refuse or change == "reordered"):
+        try:
+            load()
+        except Exception:
+            return expect.same("state after a refused load", side.read(live), before) if case.atomic else None
+        if must_refuse:
+            raise Mismatch(f"a checkpoint with other shards ({change}) was accepted, and must be refused")
+        return
+    elif must_refuse:
+        return expect.refusal(f"a checkpoint with other shards ({change})", load, ValueError)
+    elif expect.refused("shards in another order", load, ValueError):  # or they are matched by their offsets
+        return
+    if case.overwritten:
+        side.run("for shard in values['last'].local_shards(): shard.tensor.zero_()")
+    expect.same("state", side.read(live), expected)
+    expect.same("state_dict()['state']", side.read("snapshot(optimizer.state_dict()['state'])"), expected)
 
 
-def _load_reordered(subject: Subject, case: Shards) -> None:
-    """The same shards, listed backwards. By position their offsets differ, so they are matched by offset or refused."""
-    optimizer, params, checkpoint = _prepared(subject, case, _boxes(case, subject.world_size)[::-1])
-    expected = expect.snapshot(checkpoint["state"])
-    if not expect.refused("shards in another order", lambda: optimizer.load_state_dict(checkpoint)):
-        expect.same("state after loading shards in another order", _state(optimizer, params), expected)
-
-
-@clause("named.shards.load", "core", Shards(), Shards(shards=_SEVERAL), Shards(shards=[Shard(1)]), on_ranks=True)
+@clause(
+    "named.shards.load",
+    "core",
+    Shards(),
+    Shards(shards=_SEVERAL, overwritten=True),
+    Shards(shards=[Shard(1)]),
+    on_ranks=True,
+)
 def load(subject: Subject, case: Shards) -> None:
     """`ShardedTensor` state with the same layout loads, every local shard of it."""
-    optimizer, params, checkpoint = _prepared(subject, case, _boxes(case, subject.world_size))
-    expected = expect.snapshot(checkpoint["state"])
-    optimizer.load_state_dict(checkpoint)
-    for state in checkpoint["state"].values() if LOADS_IN_PLACE.present(subject) else ():
-        for shard in state["sharded"].local_shards():
-            shard.tensor.zero_()
-    expect.same("state", _state(optimizer, params), expected)
-    expect.same("state_dict()['state']", expect.snapshot(optimizer.state_dict()["state"]), expected)
+    _play(subject, case)
 
 
-@clause("named.shards.count", "core", *(Shards(shards=_SEVERAL, variant=v) for v in RECOUNTS), on_ranks=True)
+@clause("named.shards.count", "core", *(Shards(shards=_SEVERAL, recount=how) for how in RECOUNTS), on_ranks=True)
 def count(subject: Subject, case: Shards) -> None:
     """Refuses another number of local shards (`ValueError`), on each rank where it differs."""
-    _load_changed(subject, case)
+    _play(subject, case)
 
 
 @clause(
     "named.shards.layout",
     "strict",
-    *(Shards(shards=_SEVERAL, variant=v) for v in RELAYOUTS),
-    *(Shards(shards=_ALTERNATING, variant=v, target=at) for v in ("swap", "resize") for at in (2, 4)),
-    Shards(shards=_ALTERNATING, variant="reordered"),
+    *(Shards(shards=_SEVERAL, relayout=how) for how in RELAYOUTS),
+    *(Shards(shards=_ALTERNATING, relayout=how, target=at) for how in ("swap", "resize") for at in (2, 4)),
     on_ranks=True,
 )
 def layout(subject: Subject, case: Shards) -> None:
     """Refuses shards of other offsets or sizes, and dense for sharded or the reverse (`ValueError`)."""
-    if case.variant == "reordered":
-        return _load_reordered(subject, case)
-    _load_changed(subject, case)
+    _play(subject, case)
 
 
 @clause(
     "named.shards.atomic",
     "strict",
-    *(Shards(shards=_SEVERAL, variant=variant) for variant in ("split", "resize", "dense-for-sharded")),
+    *(Shards(shards=_SEVERAL, recount=how, atomic=True) for how in RECOUNTS),
+    *(Shards(shards=_SEVERAL, relayout=how, atomic=True) for how in ("resize", "dense-for-sharded")),
     on_ranks=True,
 )
 def atomic(subject: Subject, case: Shards) -> None:
     """A load that is refused over its shards changes nothing on the rank that refuses."""
-    optimizer, params, checkpoint = _prepared(subject, case, _changed(subject, case))
-    before = _state(optimizer, params)
-    try:
-        optimizer.load_state_dict(checkpoint)
-    except Exception:
-        expect.same("state after a refused load", _state(optimizer, params), before)
-    else:
-        tally.nothing_compared(left_to=_demands_refusal(subject, case))
+    _play(subject, case)

@@ -1,3 +1,5 @@
-"""Importing this registers the clauses."""
+"""The clauses of the part `replicate`."""
 
-from . import composition, gradients, interface, synchronisation  # noqa: F401
+from . import core, strict
+
+__all__ = ["core", "strict"]

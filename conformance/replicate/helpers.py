@@ -1,0 +1,77 @@
+"""What the lines of a transcript call, besides PyTorch and the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .model import Model
+
+COMM_HOOKS = ("maximum", "local", "new-tensor", "by-gradient")
+
+
+def comm_hook(kind: str, group: Any = None) -> Callable[..., Any]:
+    """None depends on how the gradients are cut into buckets, and only "mean" gives the mean."""
+
+    def reduced(tensor: Tensor, operation: Any) -> torch.futures.Future[Tensor]:
+        return dist.all_reduce(tensor, operation, group, async_op=True).get_future().then(lambda done: done.value()[0])
+
+    def hook(state: list[int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        state.append(bucket.buffer().numel())
+        if kind in ("local", "by-gradient"):
+            # A bucket need offer only `buffer`. If it has `gradients`, they are views of that.
+            for piece in bucket.gradients() if kind != "local" and hasattr(bucket, "gradients") else [bucket.buffer()]:
+                piece.mul_(0.5)
+            done: torch.futures.Future[Tensor] = torch.futures.Future()
+            done.set_result(bucket.buffer())
+            return done
+        if kind == "mean":
+            return reduced(bucket.buffer().div_(dist.get_world_size(group)), dist.ReduceOp.SUM)
+        return reduced(-bucket.buffer() if kind == "new-tensor" else bucket.buffer(), dist.ReduceOp.MAX)
+
+    return hook
+
+
+class EachApart:
+    """Replicates each block that has something to train. The root stays plain."""
+
+    def __init__(self, model: Model, replicate: Callable[[nn.Module], Any]) -> None:
+        self.model = model
+        for name in model.names:
+            if any(param.requires_grad for param in getattr(model, name).parameters()):
+                model.routes[name] = replicate(getattr(model, name))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.model(*args, **kwargs)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        methods = [getattr(block, method) for block in self.model.routes.values()]
+        return lambda *args: [one(*args) for one in methods]
+
+    def train(self, mode: bool) -> None:
+        for one in (self.model, *self.model.routes.values()):
+            one.train(mode)
+
+
+def as_captured(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    """Dynamo's capture is what interferes with hooks. To name its eager backend would import all of the others."""
+    return graph.forward
+
+
+def penalty(model: Model) -> Tensor:
+    """Uses every parameter of the linear blocks, whether or not the forward did."""
+    layers = (layer for layer in model.modules() if type(layer) is nn.Linear)
+    params = (param for layer in layers for param in layer.parameters() if not isinstance(param, DTensor))
+    return sum((param.float().mean() for param in params), model.gain.float().mean()).to(model.gain.dtype)
+
+
+def outline(model: nn.Module) -> dict[str, Any]:
+    return {
+        "state_dict keys": list(model.state_dict()),
+        "parameters": [(name, param.requires_grad) for name, param in model.named_parameters()],
+        "buffers": [name for name, _ in model.named_buffers()],
+        "modules": [(name, module.training) for name, module in model.named_modules()],
+    }

@@ -1,0 +1,190 @@
+"""The layers of a model. As `applied`, each maps (batch, WIDTH) to the same shape."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where a forward happens, so that blocks can depend on it."""
+
+    rank: int
+    step: int
+    sync: bool = True
+    fails: bool = False
+
+
+class _Layer(nn.Module):
+    """A module, and how to apply it."""
+
+    def __init__(self, inner: nn.Module, call: Callable[[Any, Tensor, Moment], Tensor]) -> None:
+        super().__init__()
+        self.inner, self.call = inner, call
+
+    def forward(self, x: Tensor, at: Moment) -> Tensor:
+        return self.call(self.inner, x, at)
+
+
+def applied(layer: nn.Module, call: Callable[..., Any], x: Tensor, at: Moment) -> Tensor:
+    """`call` is the layer, or what wraps it."""
+    match layer:
+        case nn.Linear() | nn.LayerNorm() | nn.BatchNorm1d() | nn.SyncBatchNorm():
+            return call(x)
+        case nn.Conv1d():
+            return call(x[:, None])[:, 0]
+        case nn.Conv2d():
+            return call(x.view(-1, 2, 2, 1))[:, :, :2, 0].flatten(1)
+        case nn.MultiheadAttention():
+            return call(x, x, x)[0]
+        # The factor gives a sparse gradient values of its own. DDP divides them in place, and after a bare addition
+        # they are the very tensor that still flows to the layers below.
+        case nn.Embedding():
+            return x + 2 * call(_tokens(x, at))
+        case nn.EmbeddingBag():
+            return x + 2 * call(_tokens(x, at)[:, None])
+    return call(x, at)
+
+
+def _holding(**shapes: tuple[int, ...]) -> nn.Module:
+    return nn.ParameterDict({name: torch.empty(shape) for name, shape in shapes.items()})
+
+
+def _tokens(x: Tensor, at: Moment) -> Tensor:
+    return (torch.arange(len(x), device=x.device) // 2 * (at.rank + 1) + at.step) % 7
+
+
+def _dropout(module: nn.Module, x: Tensor, at: Moment) -> Tensor:
+    """With a mask of its own, so that nothing depends on who else draws random numbers."""
+    kept = (torch.arange(x.numel(), device=x.device).view_as(x) + at.rank + at.step) % 3 > 0
+    return x * kept * 1.5 if module.training else x
+
+
+class _Prescribed(torch.autograd.Function):
+    """Passes `x` through, and gives the parameter exactly the gradient stated."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, param: Tensor, values: list[float]) -> Tensor:
+        ctx.gradient = param.new_tensor(values)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, ctx.gradient, None
+
+
+def _extreme(values: Callable[[torch.finfo, Moment], list[float]]) -> Callable[[], nn.Module]:
+    def call(holder: Any, x: Tensor, at: Moment) -> Tensor:
+        return _Prescribed.apply(x, holder["p"], values(torch.finfo(holder["p"].dtype), at))
+
+    return lambda: _Layer(_holding(p=(3,)), call)
+
+
+class _Buffers(nn.Module):
+    """Buffers that each rank moves its own way: in place or by assignment, of several dtypes, saved or not."""
+
+    table: Tensor
+    total: Tensor
+    calls: Tensor
+    mask: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("table", torch.zeros(WIDTH), persistent=False)
+        self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("calls", torch.tensor(2**53 + 1))
+        self.register_buffer("mask", torch.ones(WIDTH, dtype=torch.bool))
+        self.register_buffer("absent", None)
+
+    def forward(self, x: Tensor, at: Moment) -> Tensor:
+        result = x * self.mask.clone() + self.table + self.total
+        self.total = self.total + x.detach().mean().to(self.total.dtype)
+        self.calls += 2 * (at.rank + 1)
+        self.mask[at.rank % WIDTH].logical_not_()
+        return result
+
+
+class _Constant(nn.Module):
+    """A random buffer that never changes, as in random features."""
+
+    projection: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("projection", torch.zeros(WIDTH, WIDTH))
+
+    def forward(self, x: Tensor, at: Moment) -> Tensor:
+        return x @ self.projection
+
+
+def _slices() -> nn.Module:
+    holder = nn.ParameterDict(dict(zip("qk", torch.empty(2 * WIDTH).chunk(2), strict=True)))
+    return _Layer(holder, lambda m, x, at: x * m["q"] + m["k"])
+
+
+def _quantised() -> nn.Module:
+    codes = nn.Parameter(torch.empty(WIDTH, dtype=torch.int8), requires_grad=False)
+    return _Layer(nn.ParameterDict({"codes": codes}), lambda m, x, at: x * m["codes"] / 64)
+
+
+def _unsaved() -> nn.Module:
+    """It is left out of `state_dict()`, as a backbone is under an adapter."""
+
+    def leave_out(module: nn.Module, saved: dict[str, Any], prefix: str, metadata: Any) -> None:
+        del saved[f"{prefix}table"]
+
+    holder = _holding(table=(WIDTH,))
+    holder.register_state_dict_post_hook(leave_out)
+    return _Layer(holder, lambda m, x, at: x + m["table"])
+
+
+_OWN: dict[str, Callable[[], nn.Module]] = {
+    "dropout": lambda: _Layer(nn.Identity(), _dropout),
+    "scalar": lambda: _Layer(_holding(gain=(), empty=(0,)), lambda m, x, at: x * m["gain"] + m["empty"].sum()),
+    "complex": lambda: _Layer(
+        nn.ParameterDict({"z": torch.empty(WIDTH, dtype=torch.complex64)}),
+        lambda m, x, at: (x.float() * m["z"] * (1 + 2j)).real.to(x.dtype),
+    ),
+    # Beyond DDP's first bucket of 1 MiB.
+    "large": lambda: _Layer(_holding(table=(70_000, WIDTH)), lambda m, x, at: x + m["table"][:: 70_000 // 5].sum(0)),
+    # Beyond its later buckets of 25 MiB too. Every row gets a gradient, so a lost tail shows.
+    "huge": lambda: _Layer(_holding(table=(1_700_000, WIDTH)), lambda m, x, at: x + m["table"].mean(0)),
+    "many": lambda: _Layer(
+        _holding(**{f"p{n}": (WIDTH,) for n in range(40)}), lambda m, x, at: x * sum(m.values()) / 6
+    ),
+    "slices": _slices,
+    "quantised": _quantised,
+    "unsaved": _unsaved,
+    "near-overflow": _extreme(lambda info, at: [0.75 * info.max, -0.75 * info.max, 1.0 + at.rank]),
+    "near-underflow": _extreme(lambda info, at: [info.smallest_normal * n * (at.rank + 1) for n in (1, 16, 256)]),
+    "non-finite": _extreme(lambda _, at: [math.inf, math.nan, 1.0] if at.rank == at.step % 3 else [1.0, 2.0, 3.0]),
+    "zero": _extreme(lambda _, at: [0.0, 0.0, 0.0] if (at.rank + at.step) % 2 else [1.0, 2.0, 3.0]),
+    "buffers": _Buffers,
+    "constant": _Constant,
+}
+
+
+def layer(kind: str) -> nn.Module:
+    return _OWN[kind]()
+
+
+# The source of each.
+LAYERS = {
+    "linear": "nn.Linear(4, 4)",
+    "conv": "nn.Conv1d(1, 1, 3, padding=1)",
+    "channels-last": "nn.Conv2d(2, 2, 2, padding=1).to(memory_format=torch.channels_last)",
+    "attention": "nn.MultiheadAttention(4, 2)",
+    "embedding": "nn.Embedding(7, 4)",
+    "layer-norm": "nn.LayerNorm(4)",
+    "sparse-embedding": "nn.Embedding(7, 4, sparse=True)",
+    "sparse-bag": "nn.EmbeddingBag(7, 4, sparse=True)",
+    "batch-norm": "nn.BatchNorm1d(4)",
+    "sync-batch-norm": "nn.SyncBatchNorm(4)",  # needs an accelerator
+    **{kind: f"layer({kind!r})" for kind in _OWN},
+}
