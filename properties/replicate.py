@@ -132,7 +132,8 @@ _CONSTRAINTS: list[Any] = [
     lambda device_id, arguments: (
         not device_id or arguments in ("", "keywords")
     ),  # DDP copies containers as it moves them
-    # What plain DDP cannot do.
+    # What plain PyTorch and DDP cannot do.
+    lambda autocast, dtype: not autocast or dtype != "float16",
     *excludes(
         "static_graph",
         "find_unused_parameters",
