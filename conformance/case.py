@@ -96,7 +96,10 @@ def to_data(value: Any) -> Any:
 
 def kinds_of(base: type) -> dict[str, Any]:
     """All classes that derive from `base`, by name."""
-    return {name: kind for one in base.__subclasses__() for name, kind in {one.__name__: one, **kinds_of(one)}.items()}
+    found: dict[str, Any] = {}
+    for one in type.__subclasses__(base):
+        found |= {one.__name__: one, **kinds_of(one)}
+    return found
 
 
 def from_data(kind: Any, data: Any) -> Any:

@@ -1,6 +1,7 @@
 """Scripts that show one failure again. `replay` is what they call, so its arguments are a stored format."""
 
 import contextlib
+import copy
 import pprint
 import sys
 import textwrap
@@ -9,19 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from . import catalogue, implementation, limits
-from .case import from_data, to_data
+from .case import Case, from_data, to_data
 from .clause import Clause
 from .errors import CannotRun, Failure, Inapplicable, UsageError
+from .functional import migration as functional
+from .named import migration as named
 from .ranks import LocalLauncher, Worlds
 from .ranks.launcher import Placement
+from .replicate import migration as replicate
 from .reports import streams
 from .runner.clause_runner import ClauseRunner
 from .runner.outcome import Evidence, Finding, Trial
 from .runner.selection import require_device
 from .runner.settings import Settings
-from .verdict.certificate import printable
+from .verdict.certificate import printable, transcript
 
-FORMAT = 1
+FORMAT = 2
+# The trainer's cases are the same in both formats.
+_FROM_FORMAT_1 = {"named": named.migrated, "functional": functional.migrated, "replicate": replicate.migrated}
 
 
 def script(clause: Clause, finding: Finding, settings: Settings) -> str:
@@ -32,10 +38,17 @@ def script(clause: Clause, finding: Finding, settings: Settings) -> str:
         arguments |= vars(settings.placement)
     if settings.timeout:
         arguments["timeout"] = settings.timeout
-    trials = [{"world_size": trial.world_size, "case": to_data(trial.case)} for trial in finding.witness]
+    trials = [
+        {"world_size": trial.world_size, "kind": type(trial.case).__name__, "case": to_data(trial.case)}
+        for trial in finding.witness
+    ]
     cases = pprint.pformat(trials, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("CASES = "))
     notes = [f"{clause.id}: {clause.requirement}", f"Seen: {printable(finding.failure.message)[:400]}"]
     comments = "\n#\n".join(textwrap.fill(note, 110, initial_indent="# ", subsequent_indent="# ") for note in notes)
+    if calls := transcript(finding.failure):
+        comments += "\n#\n# The calls of the last case:\n#\n" + "\n".join(
+            f"#     {line}" for line in calls.splitlines()
+        )
     passed = "".join(f", {name}={value!r}" for name, value in arguments.items())
     return f'''\
 """Exits with 1 while the fault is there, and with 0 once it is mended. An argument names another implementation."""
@@ -70,11 +83,11 @@ def replay(
     impl = sys.argv[1] if len(sys.argv) > 1 else impl
     with streams.guarded(), warnings.catch_warnings(action="ignore"):
         try:
-            if format != FORMAT:
-                raise UsageError(f"this reproducer has format {format!r}, and this release reads format {FORMAT}")
+            if format not in (1, FORMAT):
+                raise UsageError(f"this reproducer has format {format!r}, and this release reads 1 and {FORMAT}")
             settings = Settings(impl, folder, timeout=timeout, placement=Placement(device, backend, shared))
             clause = catalogue.find(clause_id)
-            result = _run(clause, _trials(clause, cases), settings)
+            result = _run(clause, read_trials(clause, cases, format), settings)
         except (UsageError, CannotRun, Inapplicable) as error:
             print(printable(f"{clause_id} could not be checked: {error}"), file=sys.stderr)
             return 2 if isinstance(error, UsageError) else 3
@@ -89,15 +102,23 @@ def _described(result: Failure | Evidence) -> str:
     return f"this case {'passes' if result.compared else 'no longer fails, and compares nothing'}{without}"
 
 
-def _trials(clause: Clause, cases: list[dict[str, Any]]) -> list[Trial]:
+def _cases(clause: Clause, stored: dict[str, Any], format: int) -> list[Case]:
+    part, _, rest = clause.id.partition(".")
+    if format == 1 and part in _FROM_FORMAT_1:
+        return _FROM_FORMAT_1[part](rest, copy.deepcopy(stored["case"]))
+    kinds = {type(case).__name__: type(case) for case in clause.pinned}
+    return [from_data(kinds[stored.get("kind", type(clause.pinned[0]).__name__)], stored["case"])]
+
+
+def read_trials(clause: Clause, cases: list[dict[str, Any]], format: int) -> list[Trial]:
     try:
-        trials = [Trial(from_data(type(clause.pinned[0]), one["case"]), one["world_size"]) for one in cases]
+        trials = [Trial(case, one["world_size"]) for one in cases for case in _cases(clause, one, format)]
     except (TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"CASES must list dicts with a world_size and a case: {error!r}") from None
     if not trials:
         raise UsageError("CASES is empty")
     for trial in trials:
-        sizes = (trial.case.least_ranks, limits.MOST_RANKS) if clause.on_ranks else (1, 1)
+        sizes = (trial.case.least_ranks, limits.MOST_RANKS) if clause.on_ranks or trial.case.on_ranks else (1, 1)
         limits.require_count("world_size", trial.world_size, *sizes)
         for size in trial.case.stages(trial.world_size):
             limits.require_count("the ranks of a resume", size, 1, limits.MOST_RANKS)

@@ -1,6 +1,6 @@
 """The calls of a case, as lines of PyTorch.
 
-An operation does not describe its calls. It writes them as source, which is then run and kept, so the two cannot differ.
+An operation writes its calls as source, which is both run and kept. So what is shown cannot differ from what ran.
 """
 
 import math

@@ -105,7 +105,7 @@ class Design:
     def fields_of(self, kind: type) -> list[str]:
         return [name for name in self.features if name.startswith(f"{kind.__name__}_")]
 
-    def operation(self, kind: type[Operation], row: Row, details: random.Random) -> Operation:
+    def operation(self, kind: Any, row: Row, details: random.Random) -> Operation:
         indices = {one.name: details.randrange(12) for one in _fields(kind) if one.metadata.get("index")}
         paths = {name: getattr(self.features[name], "path", "") or name for name in self.fields_of(kind)}
         present = {
@@ -138,7 +138,7 @@ def fields(row: Row, kind: type) -> Row:
 
 
 @cache
-def _fields(kind: type) -> tuple[dataclasses.Field[Any], ...]:
+def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(kind)
 
 

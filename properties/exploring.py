@@ -29,7 +29,7 @@ def explored(cover: Cover, count: int) -> Iterator[Case]:
     """Hypothesis only draws. The cases run afterwards, in supervised workers like any other."""
     found: list[Case] = []
     if count and cover.table.design.operations:
-        machine = seed(zlib.crc32(repr(cover.details.random()).encode()))(lambda: _Program(cover, found))
+        machine: Any = seed(zlib.crc32(repr(cover.details.random()).encode()))(lambda: _Program(cover, found))
         run_state_machine_as_test(machine, settings=settings(_GENERATE_ONLY, max_examples=count))
     return iter(found)
 

@@ -74,7 +74,7 @@ _COMPLEX, _SPARSE = "functional.complex", "functional.sparse"
 
 def _features(algorithm: str) -> dict[str, Any]:
     by_param = step_param_owner(Trajectory(algorithm=algorithm))
-    found = {
+    found: dict[str, Any] = {
         **{
             f"options_{name}": values
             for name, values in (_OPTIONS[algorithm] | {"maximize": _ON, "foreach": _ON}).items()
@@ -159,7 +159,7 @@ def _build(algorithm: str, row: Row, details: random.Random) -> Trajectory:
     for _ in range(row["count"] - 1):
         shared = [name for name in ("shape", "dtype", "unlisted") if name in traits and details.random() < 0.5]
         weights.append(Weight(**{name: traits[name] for name in shared}))
-    own = fields(row, Trajectory) | ({"lr": None} if row.get("default_lr") else {})
+    own: Row = fields(row, Trajectory) | ({"lr": None} if row.get("default_lr") else {})
     return Trajectory(
         details.randrange(100),
         algorithm,

@@ -33,7 +33,8 @@ def generated_cases(clause_id: str, settings: Settings) -> Iterator[Case]:
 
 def missing(clause_id: str, settings: Settings, cases: Iterable[tuple[Case, frozenset[str]]]) -> tuple[list[str], int]:
     """The combinations that are in none of the cases, and how many were due. Each case comes with what it missed."""
-    lacking, due, finished = [], 0, list(cases)
+    lacking: list[str] = []
+    due, finished = 0, list(cases)
     for table in tables(clause_id, settings):
         left = table.due(clause_id)
         due += len(left)

@@ -148,7 +148,9 @@ _CONSTRAINTS: list[Any] = [
         Rule((load, "precision", "optimizer", "Param_dtype"), lambda on, p, *of: not on or p or not _other_dtypes(*of))
         for load in _LOADS
     ),
-    lambda stateless, optimizer: not stateless or optimizer == "SGD",
+    lambda stateless, optimizer, Look, Param_frozen: (
+        not stateless or optimizer == "SGD" or (Look and Param_frozen and not WRAPPED[optimizer].eager)
+    ),
     lambda Resume, stateless, optimizer: not Resume or stateless or optimizer != "SGD",
     *excludes(
         "optimizer",
@@ -161,7 +163,10 @@ _CONSTRAINTS: list[Any] = [
     requires("atomic_adds", "AddInvalid"),
     lambda AddInvalid_flaw, atomic_adds: atomic_adds or AddInvalid_flaw in ("", *groups.FLAWS_OF_ADDITIONS),
     requires("CheckpointHooks", "live_groups"),
-    *(Rule((load, "Schedule", "live_groups"), lambda on, scheduled, live: live or not (on and scheduled)) for load in _LOADS),
+    *(
+        Rule((load, "Schedule", "live_groups"), lambda on, scheduled, live: live or not (on and scheduled))
+        for load in _LOADS
+    ),
     requires("Resume_before_scheduler", "live_groups"),
     # What an operation acts on.
     requires("AddGroup", "spare"),

@@ -86,7 +86,7 @@ class Table:
         place: int,
         details: random.Random | None = None,
     ) -> Choice | None:
-        """A valid choice with these items, if there is one that keeps the `fixed` features and needs no later clause."""
+        """A valid choice with these items, if one keeps the `fixed` features and needs no later clause."""
         changed = list(choice)
         for at, index in items:
             if at in fixed and choice[at] != index:
@@ -122,7 +122,10 @@ class Table:
         return None
 
     def _combinations(self) -> Iterator[Combination]:
-        counts_plain = [bool(values[0][0]) and place == min(self.places) for values, place in zip(self._members, self.places, strict=True)]
+        counts_plain = [
+            bool(values[0][0]) and place == min(self.places)
+            for values, place in zip(self._members, self.places, strict=True)
+        ]
         values = {at: range(not counts_plain[at], len(self._members[at])) for at in self.drawn}
         for size in range(1, self.strength + 1):
             for some in itertools.combinations(self.drawn, size):

@@ -107,7 +107,7 @@ class Run:
                     gradient.detach().mul_(-3)
 
     def conclude(self) -> None:
-        if self.case.lr_shape is not None and (lr := self.side["lr"]) != torch.full_like(lr, self.case.lr):
+        if self.case.lr_shape is not None and (lr := self.side["lr"]) != lr.new_tensor(self.case.lr):
             raise Mismatch(f"the caller's tensor lr has become {lr.item()}")
         expect.same(
             "the dtypes", [param.dtype for param in self.side["params"]], [one.dtype for one in self.course.start]

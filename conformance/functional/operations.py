@@ -81,7 +81,8 @@ class Rival(Op):
         options = {**run.case.keywords(), "lr": 0.77, "maximize": not run.case.options.get("maximize")}
         run.side.run(
             "weights = [param.detach().clone() for param in params]\n"
-            f"{run.construction('params', options, plainly=True)}.step([torch.full_like(param, 9) for param in params])\n"
+            f"rival = {run.construction('params', options, plainly=True)}\n"
+            "rival.step([torch.full_like(param, 9) for param in params])\n"
             "for param, weight in zip(params, weights): param.detach().copy_(weight)"
         )
 

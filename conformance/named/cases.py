@@ -38,6 +38,7 @@ class State:
         self.frozen = {param.name for param in case.params if param.frozen}
         self.with_state = set(self.grouped if self.wrapped.eager else ())
         self.scheduler, self.hooked, self.loaded, self.copied, self.rebuilt, self.over = "", *[False] * 5
+        self.looked_at: set[str] = set()
         self.used: set[str] = set()
 
     @property

@@ -59,7 +59,7 @@ USAGE = {
 
 
 class Nest(nn.Module):
-    """It repeats one of the root's names, so that one parameter's name ends in another's, to expose matching by suffix."""
+    """It repeats a name of the root's, so that a parameter's name ends in another's, to expose matching by suffix."""
 
     def __init__(self, child: nn.Module) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Nest(nn.Module):
 
 
 class Model(nn.Module):
-    """The blocks in a row, each with a skip connection. The root has a parameter, so that some gradient always flows."""
+    """The blocks in a row, each with a skip connection. The root has a parameter, so some gradient always flows."""
 
     def __init__(self, output: str = "", **blocks: nn.Module) -> None:
         super().__init__()
@@ -94,9 +94,8 @@ class Model(nn.Module):
             x, at = args
         else:
             x, at = tree_leaves((self.held, args, kwargs))[:2]
-            self.seen.append(
-                f"{[type(arg).__name__ for arg in args]} {args[2:]} {[(k, type(v).__name__) for k, v in kwargs.items()]}"
-            )
+            kinds = {name: type(value).__name__ for name, value in (*enumerate(args), *kwargs.items())}
+            self.seen.append(f"{kinds} {args[2:]}")
             kwargs.get("cache", []).append("written")
         x = (x + self.kept.pop("shift", 0)).to(self.gain.dtype) * self.gain
         for name in self.names:

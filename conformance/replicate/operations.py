@@ -23,9 +23,9 @@ CHANGES = {
     "assign": "model.load_state_dict(copy.deepcopy(model.state_dict()), strict=False, assign=True)",
 }
 WEIGHT_HOOKS = {
-    "pre": "model.register_forward_pre_hook(lambda model, _: model.kept.update(shift=penalty(model)))",
-    "prepended": "model.register_forward_pre_hook(lambda model, _: model.kept.update(shift=penalty(model)), prepend=True)",
-    "forward": "model.register_forward_hook(lambda model, _, output: model.packed(model.unpacked(output) + penalty(model)))",
+    "pre": "model.register_forward_pre_hook(lambda m, _: m.kept.update(shift=penalty(m)))",
+    "prepended": "model.register_forward_pre_hook(lambda m, _: m.kept.update(shift=penalty(m)), prepend=True)",
+    "forward": "model.register_forward_hook(lambda m, _, out: m.packed(m.unpacked(out) + penalty(m)))",
 }
 GRADIENT_HOOKS = {
     "tensor": "model.gain.register_hook(lambda gradient: gradient / 2**rank)",
@@ -106,9 +106,7 @@ class Watch(Op):
 
     def run(self, side: "Side") -> None:
         side.run("model.register_forward_pre_hook(lambda *_: log.append('before'))")
-        side.run(
-            "model.register_forward_hook(lambda model, _, output: log.append('after') or model.packed(model.unpacked(output) / 2))"
-        )
+        side.run("model.register_forward_hook(lambda m, _, out: log.append('after') or m.packed(m.unpacked(out) / 2))")
 
 
 @dataclass(frozen=True)
@@ -161,7 +159,8 @@ class Reload(Op):
 
     def run(self, side: "Side") -> None:
         side.run(
-            "model.load_state_dict({name: -value for name, value in model.state_dict().items() if 'weight' in name or 'gain' in name}, strict=False)"
+            "weights = {key: -value for key, value in model.state_dict().items() if key.endswith(('weight', 'gain'))}\n"
+            "model.load_state_dict(weights, strict=False)"
         )
 
 

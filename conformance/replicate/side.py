@@ -196,7 +196,7 @@ class Side(Scope):
         self.records.append(Record(expect.snapshot(output), parameters, buffers, expect.snapshot(self._mass)))
 
     def update(self) -> None:
-        """An optimizer gets the judge's gradients, which were recorded beside its own. So the weights stay bit-equal."""
+        """An optimizer gets the judge's gradients, once its own are recorded. So the weights stay bit-equal."""
         if not self.case.optimizer:
             return self.run("shrink(model)")
         self.build_optimizer()

@@ -82,17 +82,18 @@ def _describe(clause: dict[str, Any], failure: dict[str, Any], whole: bool = Fal
         "case": "" if failure.get("transcript") else failure["case"],
         "known": f"the entry does not {excuse}" if "known_failure" in clause else wording.other_torch(clause),
     }
-    shown = (
-        _field(label, text, whole or label == "calls" and text.count("\n") < _MOST_CALLS)
-        for label, text in fields.items()
-        if text
-    )
+    shown = (_field(label, text, whole) for label, text in fields.items() if text)
     return "\n".join([f"{clause['id']} ({clause['level']})", *shown])
 
 
 def _field(label: str, text: str, whole: bool = True) -> str:
     lines = text.splitlines()
-    if not whole:
+    if not whole and label == "calls":  # the last ones are those that matter
+        lines = [
+            line[:400]
+            for line in ["... (the report has the start)"] * (len(lines) > _MOST_CALLS) + lines[-_MOST_CALLS:]
+        ]
+    elif not whole:
         rest = ["... (the report has the rest)"] if len(lines) > _MOST_LINES else []
         lines = [*(line[:400] for line in lines[:_MOST_LINES]), *rest]
     return f"  {label + ':':<10}" + f"\n{'':12}".join(lines)

@@ -39,8 +39,8 @@ def clause_entry(
         *("cases", "cases_on_ranks", "inapplicable", "left_out", "compared", "left_to", "rewritten", "rewritten_for"),
         *("world_sizes", "digest", "seconds"),
     )
-    entry = {"id": clause.id, "part": clause.part, "level": clause.level, "requirement": clause.requirement}
-    entry |= {"status": "passed"} | {name: getattr(outcome, name) for name in counts}
+    entry: dict[str, Any] = {"id": clause.id, "part": clause.part, "level": clause.level}
+    entry |= {"requirement": clause.requirement, "status": "passed"} | {name: getattr(outcome, name) for name in counts}
     entry["combinations"] = dict(zip(("met", "due"), outcome.combinations, strict=True))
     if known and known.only_for:
         entry["known_failure_for_torch"], known = printable(known.only_for), None

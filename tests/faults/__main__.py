@@ -7,10 +7,8 @@ import sys
 import tempfile
 from fnmatch import fnmatch
 
-from conformance import catalogue
-
 from .catalogue import FAULTS
-from .hunt import first_failure
+from .hunt import blamed
 
 
 def main(globs):
@@ -20,15 +18,11 @@ def main(globs):
     caught = set()
     for fault in faults:
         with tempfile.TemporaryDirectory() as folder:
-            outcome = first_failure(fault.plant(folder), [catalogue.CLAUSES[fault.clause]])
-        if outcome:
-            caught.add(fault.name)
-            how = f"case {outcome.cases}, {outcome.failure.kind}: {outcome.failure.message[:80]!r}"
-        print(
-            f"{'caught' if outcome else 'SURVIVED':<8} {fault.name:<46} {fault.clause}",
-            how if outcome else "",
-            flush=True,
-        )
+            clause, failure = blamed(fault.plant(folder), fault.clause)
+        caught |= {fault.name} if clause == fault.clause else set()
+        verdict = "caught" if clause == fault.clause else f"ONLY BY {clause}" if clause else "SURVIVED"
+        how = f"{failure.kind}: {failure.message[:80]!r}" if failure else ""
+        print(f"{verdict:<8} {fault.name:<46} {fault.clause}", how, flush=True)
     for label, share in (("blind", [fault for fault in faults if fault.blind]), ("all", faults)):
         print(f"{label}: caught {sum(fault.name in caught for fault in share)} of {len(share)}")
     return int(len(caught) < len(faults))

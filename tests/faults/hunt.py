@@ -3,6 +3,7 @@
 import contextlib
 from functools import cache, partial
 
+from conformance import catalogue
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
 from conformance.runner.clause_runner import ClauseRunner
@@ -27,3 +28,16 @@ def first_failure(impl, clauses, timeout=None, generated=True, placement=Setting
             if outcome.not_run:
                 raise RuntimeError(f"{clause.id} could not run: {outcome.not_run}")
     return None
+
+
+def blamed(impl, clause_id):
+    """The clause that a run of the whole part would blame first, and its failure. That of the fault is tried first."""
+    part = catalogue.select([catalogue.CLAUSES[clause_id].part])
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        generate = partial(_generated, Settings.placement)
+        runner = ClauseRunner(worlds, Settings(impl), generate, others=[clause.id for clause in part])
+        for clause in sorted(part, key=lambda clause: clause.id != clause_id):
+            outcome = runner.run(clause, explain=False)
+            if found := outcome.findings or outcome.passed_on:
+                return found[0].owner or clause.id, found[0].failure
+    return None, None

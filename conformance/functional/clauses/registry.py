@@ -86,10 +86,8 @@ class Register(RegistryOp):
         registry.expected.setdefault(key, registry["value"])
         for known, value in registry.expected.items():
             found = registry.table.get(known, "nothing")
-            expect.that(
-                found is value,
-                f"functional_optim_map[{known!r}] holds {'a later registration' if found is registry['value'] else found}",
-            )
+            holds = "a later registration" if found is registry["value"] else found
+            expect.that(found is value, f"functional_optim_map[{known!r}] holds {holds}")
 
 
 @dataclass(frozen=True)

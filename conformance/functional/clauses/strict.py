@@ -1,5 +1,7 @@
 """What a user takes for granted in a functional optimizer, and PyTorch's own get wrong."""
 
+from typing import Any
+
 from ...clause import clause
 from ...subject import Subject
 from ..cases import ALGORITHMS, WITH_STEP_PARAM, Trajectory, Weight
@@ -9,6 +11,11 @@ from .core import busy
 
 # Sixty steps take Rprop to both of its default bounds.
 _TELLING = [Weight(dtype="float64", gradients=kind) for kind in ("random", "steady", "alternating", "fading")]
+_LATE_SLOTS: list[tuple[str, dict[str, Any]]] = [
+    *((name, {"foreach": True}) for name in ("RMSprop", "Adamax", "Adadelta", "Adagrad")),
+    ("RMSprop", {"maximize": True}),
+    ("SGD", {"momentum": 0.8, "nesterov": True}),
+]
 
 
 @clause("functional.step-param.all", "strict", *busy(*ALGORITHMS[3:], ops=[Steps(4, by_param=True)]))
@@ -42,14 +49,7 @@ def defaults(subject: Subject, case: Trajectory) -> None:
     "functional.positional",
     "strict",
     *busy(positional=True),
-    *(
-        Trajectory(algorithm=name, options=options, positional=True, ops=[Steps(4)])
-        for name, options in (
-            *((name, {"foreach": True}) for name in ("RMSprop", "Adamax", "Adadelta", "Adagrad")),
-            ("RMSprop", {"maximize": True}),
-            ("SGD", {"momentum": 0.8, "nesterov": True}),
-        )
-    ),
+    *(Trajectory(algorithm=name, options=options, positional=True, ops=[Steps(4)]) for name, options in _LATE_SLOTS),
 )
 def positional(subject: Subject, case: Trajectory) -> None:
     """Positional arguments mean what they do in `torch.optim`."""

@@ -95,12 +95,10 @@ def _prepared(subject: Subject, case: Shards) -> Scope:
     require_usual(subject, side["optimizer"].state_dict())
     side.run(f"live, saved = {boxes}, {_changed(subject, case)}", "each shard's rank, offsets and sizes")
     side.run("optimizer.state[params['first']]['sharded'] = sharded(live, 'live')")
-    side.run(
-        f"optimizer.state[params['last']]['sharded'] = {dense if case.relayout == 'sharded-for-dense' else 'sharded(live, 0)'}"
-    )
-    side.run(
-        f"values = {{'first': sharded(live, 1), 'last': {dense if case.relayout == 'dense-for-sharded' else 'sharded(saved, 2)'}}}"
-    )
+    live = dense if case.relayout == "sharded-for-dense" else "sharded(live, 0)"
+    saved = dense if case.relayout == "dense-for-sharded" else "sharded(saved, 2)"
+    side.run(f"optimizer.state[params['last']]['sharded'] = {live}")
+    side.run(f"values = {{'first': sharded(live, 1), 'last': {saved}}}")
     side.run(f"state = {{name: {{'momentum_buffer': 2 * {dense}, 'sharded': values[name]}} for name in params}}")
     side.run("checkpoint = {'state': state, 'param_groups': optimizer.state_dict()['param_groups']}")
     return side

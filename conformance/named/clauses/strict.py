@@ -72,9 +72,11 @@ def live_groups(subject: Subject, case: Program) -> None:
     "strict",
     *(Program(optimizer="SGD", stateless=True, ops=[Step(), Resume(reorder=r)], **TWO_GROUPS) for r in (False, True)),
     Program(optimizer="SGD", stateless=True, ops=[Step(), Look(), Resume(), Look(), Resume(rewind=True)]),
+    Program(stateless=True, ops=[Step(skip=[0]), Look(), Resume()]),
 )
 def stateless(subject: Subject, case: Program) -> None:
-    """An optimizer without state (plain SGD) loads its own checkpoint."""
+    """An optimizer without state (plain SGD) loads its own checkpoint. The empty entry that reading `state` leaves for
+    a parameter counts as no state."""
     play(subject, case)
 
 

@@ -49,7 +49,7 @@ class Load(Op):
         return bool(state.with_state) and not (state.wrapped.eager and set(state.grouped) - state.with_state)
 
     def needs(self, state: State) -> set[str]:
-        needed = {"stateless": not state.with_state, "live_groups": state.scheduler}
+        needed: dict[str, object] = {"stateless": not state.with_state or state.looked_at - state.with_state, "live_groups": state.scheduler}
         needed |= {"precision": state.with_state and state.has_other_dtypes, "identity": state.is_confusable}
         return {name for name, holds in needed.items() if holds}
 
@@ -58,6 +58,7 @@ class Load(Op):
         state.loaded = True
         state.rebuilt |= self.restarts
         state.hooked &= not self.restarts
+        state.looked_at = set() if self.restarts else state.looked_at
 
 
 @dataclass(frozen=True)
@@ -212,9 +213,8 @@ class Exchange(Load):
         theirs = twins.theirs
         Save().run(twins)
         groups = ", ".join(theirs.group(*group) for group in theirs.layout)
-        theirs.run(
-            f"pytorchs = {call('PyTorchs', 'params', theirs.algorithm, groups and f'[{groups}]', **keywords(twins.options))}"
-        )
+        built = call("PyTorchs", "params", theirs.algorithm, groups and f"[{groups}]", **keywords(twins.options))
+        theirs.run(f"pytorchs = {built}")
         theirs.run(f"step_elsewhere(pytorchs, params, {sorted(twins.state.with_state)})")
         theirs.run("pytorchs.load_state_dict(checkpoint)\ncheckpoint = pytorchs.state_dict()")
         twins.restart()

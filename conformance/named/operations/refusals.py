@@ -234,7 +234,8 @@ class LoadUnmatched(Refusal):
             "ungrouped": f"{state}[{[*twins.state.spare, ''][0]!r}] = cloned({state}[{name!r}])",
             "extra-group": f"{groups}.insert(0, {{**{group}, 'params': [{stranger!r}]}})",
             "extra-empty-group": f"{groups}.append({{**{group}, 'params': []}})",
-            "merged": f"{groups}[{filled[0]}]['params'] = sorted({groups}[{filled[0]}]['params'] + {groups}.pop({filled[-1]})['params'])",
+            "merged": f"{groups}[{filled[0]}]['params'] += {groups}.pop({filled[-1]})['params']\n"
+            f"{groups}[{filled[0]}]['params'].sort()",
             "split": f"{groups}.append({{**{group}, 'params': [{group}['params'].pop()]}})",
         }[self.kind]
 

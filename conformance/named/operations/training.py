@@ -89,6 +89,9 @@ class Look(Op):
 
     owner = "named.step"
 
+    def change(self, state: State) -> None:
+        state.looked_at |= set(state.grouped)
+
     def run(self, twins: "Twins") -> None:
         twins.theirs.run(
             f"for name in {twins.state.grouped}:\n    with suppress(KeyError):\n        optimizer.state[params[name]]"

@@ -57,8 +57,8 @@ def late_comm_hook(subject: Subject, case: Training) -> None:
     Training(blocks=[Block(used="never"), Block()], find_unused_parameters=True, ops=[WeightHook("forward"), Train(2)]),
 )
 def pre_hook(subject: Subject, case: Training) -> None:
-    """The module's own forward pre-hooks see synchronised weights. Its hooks count as part of its forward, whenever they
-    were registered: a parameter that only a hook uses is averaged too."""
+    """The module's own forward pre-hooks see synchronised weights. Its hooks count as part of its forward, whenever
+    they were registered: a parameter that only a hook uses is averaged too."""
     play(subject, case)
 
 
