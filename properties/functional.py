@@ -81,7 +81,10 @@ def _features(algorithm: str) -> dict[str, Any]:
         },
         "lr": Feature((0.1, 0.0, 1e-3, Among(1.5, 1)), "functional.step"),
         "default_lr": Feature(_BOTH, "functional.defaults"),
-        "lr_shape": (None, (), (1,)),
+        "lr_shape": Feature((None, ()), "functional.step"),
+        "lr_vector": Feature(
+            (None, (1,)), f"functional.{'validation' if algorithm == 'Rprop' else 'step'}", "lr_shape"
+        ),
         "count": (2, 1, 5),
         "scale": (1.0, 1e-4, 1e3, 1e-9),
         "Weight_shape": ((4,), (), (0,), (2, 3), Among((1,), (3, 1, 13))),
@@ -126,6 +129,8 @@ _CONSTRAINTS: list[Any] = [
     ),
     lambda options_etas, Weight_gradients: Weight_gradients != "nan",
     lambda default_lr, lr, lr_shape: not default_lr or (lr == 0.1 and lr_shape is None),
+    lambda lr_vector, lr_shape: not lr_vector or lr_shape is None,
+    *excludes("lr_vector", "default_lr", "options_foreach", "options_fused"),
     *(
         Rule(("lr_shape", name), lambda shape, on: shape is None or not on)
         for name in ("options_foreach", "options_fused")
@@ -160,6 +165,7 @@ def _build(algorithm: str, row: Row, details: random.Random) -> Trajectory:
         shared = [name for name in ("shape", "dtype", "unlisted") if name in traits and details.random() < 0.5]
         weights.append(Weight(**{name: traits[name] for name in shared}))
     own: Row = fields(row, Trajectory) | ({"lr": None} if row.get("default_lr") else {})
+    own |= {"lr_shape": row["lr_vector"]} if row.get("lr_vector") else {}
     return Trajectory(
         details.randrange(100),
         algorithm,

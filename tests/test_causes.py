@@ -58,12 +58,12 @@ class Scripted(ClauseRunner):
     def _collect_sources(self, size):
         pass
 
-    def _sound(self, clause, trial):
-        return False
+    def _on_reference(self, clause, trial):
+        pass
 
 
 def ran(*results, clause=STEP, fresh=None, explain=True):
-    cases = [dataclasses.replace(clause.pinned[0], seed=seed) for seed in range(len(results))]
+    cases = [type(clause.pinned[0])(seed=seed) for seed in range(len(results))]
     return Scripted(results, fresh).run(dataclasses.replace(clause, pinned=cases), explain)
 
 
@@ -80,18 +80,19 @@ def test_an_exception_hides_no_wrong_number(tmp_path):
     source = """
         import torch, reference
 
-        def NamedOptimizer(params, cls, groups, **options):
+        def NamedOptimizer(params, cls, groups=None, **options):
             if cls is torch.optim.Adam:
                 raise TypeError(f"there is no Adam for {list(params)}")
-            return reference.NamedOptimizer(params, cls, groups, **options | {"momentum": 0.5} if groups else options)
+            options |= {"momentum": 0.5} if "momentum" in options else {}
+            return reference.NamedOptimizer(params, cls, groups, **options)
     """
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
         outcome = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source)), profile="quick")).run(STEP)
-    assert (outcome.cases, names(outcome)) == (3, ["wrong value", "TypeError in NamedOptimizer: there is no Adam for"])
+    assert names(outcome) == ["wrong value", "TypeError in NamedOptimizer: there is no Adam for"]
     assert finished(tmp_path, dataclasses.replace(outcome, id="named.tied"))._report("") == 1
     (found,) = json.loads((tmp_path / "certificate.json").read_text())["clauses"]
-    for failure, optimizer in ((found["failure"], "Momentum"), (found["further_failures"][0], "Adam")):
-        assert f"'optimizer': '{optimizer}'" in (tmp_path / failure["reproducer"]).read_text()
+    for failure, optimizer in ((found["failure"], "SGD"), (found["further_failures"][0], "Adam")):
+        assert f"NamedOptimizer(params, optim.{optimizer}, lr=0.1" in (tmp_path / failure["reproducer"]).read_text()
     assert "there is no Adam" in (tmp_path / "junit.xml").read_text()
 
 

@@ -8,15 +8,18 @@ import pytest
 
 from conformance import catalogue
 from conformance.functional.cases import Trajectory, Weight
+from conformance.functional.operations import Steps
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
-from conformance.replicate.cases import Block, Pass, Training
+from conformance.replicate.cases import Block, Training
+from conformance.replicate.operations import CommHook
+from conformance.replicate.passes import Train
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 
 from .conftest import write
 from .faults.catalogue import DEVICE_FAULTS, FAULTS
-from .faults.hunt import first_failure
+from .faults.hunt import blamed, first_failure
 
 
 def test_the_catalogue_covers_every_clause_and_still_applies():
@@ -30,7 +33,7 @@ def test_the_catalogue_covers_every_clause_and_still_applies():
 
 @pytest.mark.parametrize("name", random.Random(0).sample(sorted(FAULTS), 30))
 def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
-    assert first_failure(FAULTS[name].plant(tmp_path), [catalogue.CLAUSES[FAULTS[name].clause]])
+    assert blamed(FAULTS[name].plant(tmp_path), FAULTS[name].clause)[0] == FAULTS[name].clause
 
 
 def explained(impl, clause_id, case):
@@ -41,15 +44,17 @@ def explained(impl, clause_id, case):
 
 def test_a_numeric_failure_shrinks_to_what_matters(tmp_path):
     options = {"momentum": 0.8, "weight_decay": 0.1, "maximize": True}
-    large = Trajectory(7, options=options, weights=[Weight((2, 3), "float64"), Weight(), Weight()], steps=30)
+    large = Trajectory(7, options=options, weights=[Weight((2, 3), "float64"), Weight(), Weight()], ops=[Steps(30)])
     outcome = explained(FAULTS["momentum-zeroed-each-step"].plant(tmp_path), "functional.step", large)
-    assert outcome.witness[0].case == Trajectory(options={"momentum": 0.8}, weights=[Weight()], steps=2)
-    assert outcome.failure.message.startswith("step 2: parameter 0")
+    assert outcome.witness[0].case == Trajectory(options={"momentum": 0.8}, weights=[Weight()], ops=[Steps(2)])
+    assert outcome.failure.message.startswith("step 2: params[0]")
     assert [error > tolerance for error, tolerance in outcome.failure.errors] == [False, True]
 
 
 def test_a_failure_shrinks_across_ranks(tmp_path):
-    large = Training(3, [Block("conv"), Block(depth=2)], "float64", passes=[Pass(times=4)], variant="local")
+    large = Training(
+        3, [Block("conv"), Block(depth=2)], "float64", ops=[Train(), CommHook("local", late=True), Train(3)]
+    )
     outcome = explained(FAULTS["late-hook-dropped"].plant(tmp_path), "replicate.comm-hook.late", large)
     (trial,) = outcome.witness
     assert (trial.world_size, trial.case.blocks, trial.case.dtype) == (2, [], "float32")

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance import catalogue, reproducer
-from conformance.named.cases import RESUME, Program
 from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
 from conformance.replicate.cases import Training
+from conformance.replicate.passes import InferFirst, Train
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Outcome
@@ -68,7 +68,7 @@ def certified(*entries):
     [
         ("named.groups.add-atomic", "named.groups.add"),
         ("named.load.atomic", "named.load.mismatch"),
-        ("named.shards.atomic", "named.shards.layout"),
+        ("named.shards.atomic", "named.shards.count"),
         (LATE, HOOK),
     ],
 )
@@ -77,13 +77,6 @@ def test_a_clause_that_compared_nothing_did_not_run(lacking, id, owner):
     assert (found["status"], found["compared"]) == ("not-run", 0)
     assert owner in found["reason"]
     assert certified(found)["verdict"] == "incomplete"
-
-
-def test_steps_alone_say_nothing_about_resuming():
-    clause = catalogue.CLAUSES["named.load.precision"]
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
-        outcome = ClauseRunner(worlds, Settings(), lambda id: [Program(ops=[RESUME])]).run(clause)  # no state to save
-    assert (outcome.cases, outcome.compared) == (len(clause.pinned) + 1, len(clause.pinned))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +110,7 @@ def test_only_a_known_failure_excuses_a_clause_that_it_blocks(left_to_it, listed
 
 
 def test_every_report_shows_the_counts(lacking, capsys, tmp_path):
-    generated = [Training(options={"static_graph": True})]
+    generated = [Training(static_graph=True, ops=[InferFirst(), Train()])]
     runner = ClauseRunner(lacking.worlds, lacking.settings, lambda id: generated)
     rewritten = entry(runner.run(catalogue.CLAUSES["replicate.inference-first"]))
     assert [rewritten[key] for key in ("status", "cases", "compared", "rewritten")] == ["passed", 2, 2, 1]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reference
-from conformance import catalogue, feature
+from conformance import catalogue
 from conformance.compare import tally
 from conformance.errors import Failure, Mismatch
 from conformance.verdict import causes
@@ -88,8 +88,8 @@ def found(optimizer, id):
     clause, one, names = catalogue.CLAUSES[id], subject(optimizer), set()
     for case in clause.pinned:
         try:
-            with tally.counting(clause.requirement):
-                clause.check(one, feature.narrowed(one, id, case)[0])
+            with tally.counting():
+                clause.check(one, case)
         except Mismatch as mismatch:
             names.add(causes.name(Failure("mismatch", str(mismatch))))
     return names

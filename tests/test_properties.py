@@ -1,49 +1,145 @@
-"""The generators."""
+"""The generated cases: that features meet, and that every case is valid as it is built."""
 
+import itertools
 import math
+from functools import cache
 
 import pytest
 import torch
-from conformance.replicate.models import LAYERS
 
-from conformance import catalogue
+from conformance import catalogue, ownership
 from conformance.case import from_data, to_data
 from conformance.named.optimizers import WRAPPED
+from conformance.ranks.launcher import Placement
+from conformance.replicate.layers import LAYERS
 from conformance.runner.settings import Settings
-from properties.generation import generated_cases, spaces
+from conformance.trainer.cases import Job
+from properties import functional, named, replicate, trainer
+from properties.covering import Cover
+from properties.design import Design, Feature, Rule
+from properties.exploring import explored
+from properties.generation import generated_cases, missing, tables
+from properties.table import Table
 
 
+@cache
 def cases(clause_id, **options):
     return list(generated_cases(clause_id, Settings(**options)))
 
 
+def lacking(clause_id, some, **options):
+    return missing(clause_id, Settings(**options), [(case, frozenset()) for case in some])[0]
+
+
+@pytest.mark.parametrize("id", catalogue.CLAUSES)
+def test_every_valid_pair_is_in_a_finished_case(id):
+    assert lacking(id, cases(id)) == []
+    for case in (*catalogue.CLAUSES[id].pinned, *cases(id)):
+        assert case.effective() == case
+        assert all(catalogue.strictness(owner) <= catalogue.strictness(id) for owner in ownership.owners(case))
+    for case in (*catalogue.CLAUSES[id].pinned, *cases(id)[::10]):
+        stored = eval(repr(to_data(case)), {"inf": math.inf, "nan": math.nan})
+        assert repr(from_data(type(case), stored)) == repr(case)
+
+
+def test_a_pair_that_is_missing_is_named():
+    id = "replicate.accumulate"
+    without = [case for case in cases(id) if not case.autocast]
+    assert "Accumulate=True, autocast=True" in lacking(id, without)
+    only_one_way = [case for case in cases(id) if all(type(op).__name__ != "Watch" for op in case.ops[1:])]
+    assert "Accumulate before Watch" in lacking(id, only_one_way)
+    assert "Watch before Accumulate" not in lacking(id, cases(id))
+    found, due = missing(id, Settings(), [(case, frozenset([id])) for case in cases(id)])
+    assert len(found) > 0.9 * due
+
+
+def test_deep_has_every_triple():
+    id = "trainer.schedule"
+    assert lacking(id, cases(id), profile="deep")
+    assert lacking(id, cases(id, profile="deep"), profile="deep") == []
+
+
+@pytest.mark.parametrize("strength", [2, 3])
+def test_a_table_against_all_rows_written_out(strength):
+    values = {"model": ("mlp", "attention", "tiny"), "optimizer": ("sgd", "adamw"), "micro_batches": (1, 2, 3)}
+    values |= {"clip": (False, True), "tied": ("", "module", "first-name")}
+    rules = [
+        lambda model, tied: model != "tiny" or not tied,
+        lambda optimizer, clip, tied: optimizer == "sgd" or clip or tied,
+    ]
+    design = Design((Job,), values, rules, lambda row, _: Job(**row), ("trainer.step",))
+    table, ids = (
+        Table(design, catalogue.CLAUSES, strength),
+        ["trainer.step", "trainer.accumulate", "trainer.clip", "trainer.tied"],
+    )
+    rows = [{name: getattr(case, name) for name in values} for id in ids for case in Cover(table, id, 0).cases()]
+    every = [dict(zip(values, one, strict=True)) for one in itertools.product(*values.values())]
+    valid = [r for r in every if rules[0](r["model"], r["tied"]) and rules[1](r["optimizer"], r["clip"], r["tied"])]
+
+    def combinations(some):
+        present = (
+            [(name, value) for name, value in row.items() if value and (name, value) != ("micro_batches", 1)]
+            for row in some
+        )
+        return {one for row in present for one in itertools.combinations(row, strength)}
+
+    assert all(row in valid for row in rows)
+    assert combinations(rows) == combinations(valid)
+
+
+def test_a_feature_that_building_loses_is_reported():
+    design = Design((Job,), {"clip": Feature((False, True))}, [], lambda row, _: Job(), ("trainer.clip",))
+    table = Table(design, catalogue.CLAUSES, 2)
+    assert list(Cover(table, "trainer.clip", 0).cases()) == []
+    assert list(map(table.describe, table.due("trainer.clip"))) == ["clip=True"]
+
+
+@pytest.mark.parametrize("part", [named, functional, replicate, trainer])
+def test_every_constraint_applies_somewhere(part):
+    designs = part.designs(Settings())
+    applied = {rule.holds for design in designs for rule in design.rules()}
+    given = {one.holds if isinstance(one, Rule) else one for design in designs for one in design.constraints}
+    assert given - applied == set()
+
+
+def test_only_limits_the_features_that_are_drawn():
+    def owners(**options):
+        return {owner for case in cases("replicate.comm-hook", **options) for owner in ownership.owners(case)}
+
+    assert owners(only=("replicate.comm-hook",)) == {"replicate.comm-hook", "replicate.gradients"}
+    assert owners(only=("replicate.comm-hook", "*.unused")) - owners(only=("replicate.comm-hook",)) == {
+        "replicate.unused"
+    }
+    assert "replicate.accumulate" in owners()
+
+
 def test_cases_depend_on_the_seed_alone():
-    assert cases("named.shards.count") == cases("named.shards.count") != cases("named.shards.count", seed=1)
-    assert cases("named.shards.count", profile="quick") == []
-    assert len(cases("named.shards.count", profile="deep")) > 5 * len(cases("named.shards.count"))
+    id = "replicate.groups"
+    assert list(generated_cases(id, Settings())) == cases(id) != cases(id, seed=1)
+    assert cases(id, profile="quick") == []
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_features_are_reached_whatever_the_seed(seed):
-    assert {case.optimizer for case in cases("named.step", seed=seed)} == WRAPPED.keys() - {"LBFGS"}
-    ids = ("replicate.gradients", "replicate.buffers", "replicate.sparse", "replicate.broadcast")
-    kinds = {block.kind for id in ids for case in cases(id, seed=seed) for block in case.blocks}
-    assert kinds == LAYERS.keys() - {"sync-batch-norm"}
+def test_hypothesis_goes_on_from_the_state_that_a_case_has_reached():
+    (table,) = tables("named.load.mismatch", Settings())
+    found = list(explored(Cover(table, "named.load.mismatch", 0), 20))
+    kinds = [[type(op).__name__ for op in case.ops if type(op).__name__ != "Step"] for case in found]
+    assert len(found) >= 15
+    assert any(max(map(one.count, one)) > 2 for one in kinds)  # the cover has no kind more than twice
 
 
-def test_every_optimizer_of_torch_is_wrapped():
+def test_every_optimizer_and_layer_is_drawn():
     stock = {cls for cls in vars(torch.optim).values() if isinstance(cls, type) and cls is not torch.optim.Optimizer}
     assert stock <= {wrapped.build for wrapped in WRAPPED.values()}
+    assert {case.optimizer for case in cases("named.step")} == WRAPPED.keys() - {"LBFGS"}
+    ids = [id for id in catalogue.CLAUSES if id.startswith("replicate.")]
+    assert {block.kind for id in ids for case in cases(id) for block in case.blocks} == LAYERS.keys() - {
+        "sync-batch-norm"
+    }
 
 
 def test_an_accelerator_adds_features():
-    assert "capturable" in spaces(accelerated=True)["named.load.resume"][0].axes["kernel"]
-    assert "sync-batch-norm" in spaces(accelerated=True)["replicate.buffers"][0].axes["kind"]
-    assert spaces().keys() <= catalogue.CLAUSES.keys()
-
-
-def test_every_kind_of_case_survives_being_stored():
-    pinned = [case for clause in catalogue.CLAUSES.values() for case in clause.pinned]
-    for case in pinned + cases("named.save.format") + cases("replicate.compose"):
-        stored = eval(repr(to_data(case)), {"inf": math.inf, "nan": math.nan})
-        assert repr(from_data(type(case), stored)) == repr(case)
+    on_a_card = {"placement": Placement("cuda"), "only": ("named.load.resume", "replicate.buffers")}
+    assert any("capturable" in case.options for case in cases("named.load.resume", **on_a_card))
+    assert any(
+        block.kind == "sync-batch-norm" for case in cases("replicate.buffers", **on_a_card) for block in case.blocks
+    )

@@ -69,23 +69,24 @@ def test_the_oracle_of_the_suite_agrees_with_ddp():
         import torch.distributed as dist
 
         from conformance.replicate import oracle
-        from conformance.replicate.cases import Block, Pass, Training
-        from conformance.replicate.judge import Contest
+        from conformance.replicate.cases import Block, Training
+        from conformance.replicate.passes import Evaluate, Train
+        from conformance.replicate.side import Side
         from conformance.subject import Subject
 
         subject = Subject(reference, torch.device("cpu"), dist.get_rank(), 3)
         blocks = [Block(kind) for kind in ("attention", "embedding", "dropout", "conv")]
-        case = Training(blocks=blocks, passes=[Pass(), Pass("eval", before="keep"), Pass("no_grad"), Pass()])
-        contest = Contest(subject, case).wrap().run()
+        case = Training(blocks=blocks, ops=[Train(), Train(in_eval=True, before="keep"), Evaluate(), Train()])
+        (ddp := Side(subject, case)).play()
         return [
             (record.parameters[name][1] - exact).abs().max().item()
-            for record, gradients in zip(contest.ddp.records, oracle.gradients(subject, case), strict=True)
+            for record, gradients in zip(ddp.records, oracle.gradients(subject, case), strict=True)
             for name, exact in gradients.items()
             if exact is not None
         ]
 
     found = run_on_ranks(distances, 3)[0]
-    assert len(found) == 3 * 8
+    assert len(found) == 4 * 8
     assert 0 < max(found) < 1e-6
 
 

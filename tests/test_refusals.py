@@ -4,10 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conformance.named.features import ADDS_GROUPS
 
 import reference
-from conformance import catalogue, feature
+from conformance import catalogue
 from conformance.compare import expect, tally
 from conformance.errors import Mismatch
 from conformance.subject import Subject
@@ -33,7 +32,7 @@ def asserting(*message):
 
 def check(id, subject):
     clause = catalogue.CLAUSES[id]
-    with tally.counting(clause.requirement) as counted:
+    with tally.counting() as counted:
         for case in clause.pinned:
             clause.check(subject, case)
     return counted.comparisons
@@ -55,11 +54,3 @@ def test_an_assert_does_not_stand_for_a_type_that_the_clause_names():
 def test_the_suites_own_mismatch_is_no_refusal(named):
     with pytest.raises(Mismatch, match="inner"):
         expect.refused("it", lambda: expect.that(False, "inner"), *named)
-
-
-def test_an_assert_may_say_that_a_feature_is_missing():
-    class Fixed(reference.NamedOptimizer):
-        def add_param_group(self, group):
-            raise AssertionError("groups are fixed")
-
-    assert feature.narrowed(subject(Fixed), "named.step", ADDS_GROUPS.probe)[1] == {"named.groups.add"}

@@ -1,6 +1,7 @@
 """What the first release wrote still works. Only the paths of its machine were taken out of the files."""
 
 import contextlib
+import math
 import runpy
 import sys
 
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 import reference
-from conformance import cli
+from conformance import catalogue, cli, reproducer
+from conformance.ranks import Worlds
 from conformance.ranks.world import shared_launcher
 from conformance.reports import html, junit, terminal
+from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate, known_failures
@@ -63,3 +66,16 @@ def test_its_reproducers_fail_until_the_fault_is_mended(id, monkeypatch, capsys)
             runpy.run_path(str(OLD / "reproducers" / f"{id}.txt"), run_name="__main__")
         assert stop.value.code == code
         assert f"{id}: {said}" in capsys.readouterr().out
+
+
+def test_every_kind_of_its_cases_is_migrated_and_keeps_its_point():
+    """The file has a case of each clause and variant."""
+    stored = eval((OLD / "cases.txt").read_text(), {"inf": math.inf, "nan": math.nan})
+    assert len(stored) > 200
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        runner = ClauseRunner(worlds, Settings())
+        for id, case in sorted(stored, key=lambda pair: pair[1]["world_size"]):
+            trial = reproducer.read_trials(catalogue.CLAUSES[id], [case], 1)[-1]
+            assert getattr(trial.case.effective(), "ops", []) == getattr(trial.case, "ops", [])
+            if not getattr(trial.case, "compiled", ""):
+                assert runner.judge(catalogue.CLAUSES[id], trial).compared, (id, case)

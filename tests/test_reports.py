@@ -89,16 +89,19 @@ def test_a_stored_reproducer_still_runs(monkeypatch):
 
 
 def case_defaults():
-    kinds = [item for module in (named, functional, replicate) for item in vars(module).values()]
+    kinds = [*case.kinds_of(case.Case).values(), *all_kinds(case.Operation), named.Param, named.Shard]
     return {
-        f"{kind.__name__}.{field.name}": repr(case.to_data(getattr(kind(), field.name)))
-        for kind in kinds
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+        f"{kind.__module__.split('.')[1]}.{kind.__name__}.{field.name}": repr(case.to_data(getattr(kind(), field.name)))
+        for kind in (*kinds, functional.Weight, replicate.Block)
         for field in dataclasses.fields(kind)
     }
+
+
+def all_kinds(base):
+    return [kind for one in base.__subclasses__() for kind in (one, *all_kinds(one))]
 
 
 def test_clause_ids_and_the_defaults_that_stored_cases_omit_stay():
     stored = json.loads((STORED / "names.json").read_text())
     assert set(stored["clauses"]) <= set(catalogue.CLAUSES)
-    assert stored["defaults"].items() <= case_defaults().items()
+    assert json.loads((STORED / "defaults-2.json").read_text()).items() <= case_defaults().items()

@@ -22,6 +22,11 @@ def step_param_owner(case: "Trajectory", _: object = None) -> str:
     return "functional.step-param" if case.algorithm in WITH_STEP_PARAM else "functional.step-param.all"
 
 
+def _tensor_lr_owner(case: "Trajectory", _: object) -> str:
+    """PyTorch's functional Rprop raises at one that has a dimension, so there it is not core."""
+    return "functional.validation" if case.algorithm == "Rprop" and case.lr_shape else _STEP
+
+
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...] = owned(_STEP, (4,))
@@ -48,7 +53,7 @@ class Op(Operation):
 class Trajectory(Case):
     algorithm: str = fixed("SGD")
     lr: float | None = owned(lambda case, _: _STEP if case.lr is not None else "functional.defaults", 0.1, True)
-    lr_shape: tuple[int, ...] | None = owned(_STEP, None, by_value=True)  # it is a tensor
+    lr_shape: tuple[int, ...] | None = owned(_tensor_lr_owner, None, by_value=True)  # it is a tensor
     options: dict[str, Any] = owned(_STEP, {})
     weights: list[Weight] = field(default_factory=lambda: [Weight(), Weight()])
     scale: float = owned(_STEP, 1.0)  # of the gradients

@@ -8,6 +8,7 @@ from . import operations as ops
 from .cases import Fsdp, Op, Param, Program, Redistributed, Shards
 from .operations.refusals import MISMATCHES, RESHAPES, STRANGERS
 
+_PLACES = 64
 _GIVEN = {"read-only-mapping": "read-only", "pairs": "pairs", "generator": "generator"}
 _PRIMINGS = {
     "looked-at": "after-a-look",
@@ -46,6 +47,8 @@ def migrated(clause: str, data: dict[str, Any]) -> list[Case]:
     case = from_data(kind, settings | data)
     if variant == "listed-twice":
         case = dataclasses.replace(case, groups=[{}], params=[dataclasses.replace(p, group=0) for p in case.params])
+    if clause.startswith("load.") and variant in RESHAPES:  # so that one shape is sure to differ
+        case = dataclasses.replace(case, params=[*case.params, Param("an ordinary one")])
     played = [new for op in earlier for new in _operations(case.params, case.groups, op)]
     # These clauses looked at the checkpoint or the state after every operation.
     watching: Any = {"step": [ops.ReadState()], "groups.add": [ops.Save()], "save.format": [ops.Save()]}.get(clause, [])
@@ -104,9 +107,9 @@ def _operations(params: list[Param], groups: list[Any], op: dict[str, Any]) -> l
 def _endings(clause: str, variant: str, target: int, key: int) -> list[list[Op]]:
     flaw = "repeated" if variant == "two-groups" else variant
     if variant in MISMATCHES and clause.startswith("load."):
-        return [[ops.LoadDamaged(variant, target, at)] for at in range(24)]
+        return [[ops.LoadDamaged(variant, target, at)] for at in range(_PLACES)]
     if variant in RESHAPES and clause.startswith("load."):
-        return [[ops.LoadReshaped(variant, at)] for at in range(24)]
+        return [[ops.LoadReshaped(variant, at)] for at in range(_PLACES)]
     if variant in STRANGERS:
         return [[ops.LoadUnmatched(variant, target), ops.LoadUnmatched("extra-name")]]
     if clause == "load.missing-state" or variant == "missing-state":

@@ -33,7 +33,7 @@ def busy(*algorithms: str, **fields: Any) -> list[Trajectory]:
     "core",
     *(Trajectory(algorithm=name, ops=[Steps(4)]) for name in ALGORITHMS),
     *busy(ops=[Steps(4), Edit(), Steps(4)]),
-    *busy(lr_shape=(1,)),
+    *busy(*ALGORITHMS[:-1], lr_shape=(1,)),
 )
 def step(subject: Subject, case: Trajectory) -> None:
     """Follows `torch.optim` over many steps, for every option, alone and combined, over its whole valid range."""

@@ -75,7 +75,8 @@ def complex_parameters(subject: Subject, case: Trajectory) -> None:
         for name in ALGORITHMS
         for options in invalid_options(name)
     ),
+    *busy("Rprop", lr_shape=(1,)),
 )
 def validation(subject: Subject, case: Trajectory) -> None:
-    """Refuses the values that `torch.optim` refuses."""
+    """Refuses the values that `torch.optim` refuses, and takes those that it takes."""
     play(subject, case)

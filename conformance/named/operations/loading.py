@@ -49,7 +49,10 @@ class Load(Op):
         return bool(state.with_state) and not (state.wrapped.eager and set(state.grouped) - state.with_state)
 
     def needs(self, state: State) -> set[str]:
-        needed: dict[str, object] = {"stateless": not state.with_state or state.looked_at - state.with_state, "live_groups": state.scheduler}
+        needed: dict[str, object] = {
+            "stateless": not state.with_state or state.looked_at - state.with_state,
+            "live_groups": state.scheduler,
+        }
         needed |= {"precision": state.with_state and state.has_other_dtypes, "identity": state.is_confusable}
         return {name for name, holds in needed.items() if holds}
 

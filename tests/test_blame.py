@@ -1,0 +1,73 @@
+"""Who is blamed when features meet."""
+
+import contextlib
+import dataclasses
+from functools import partial
+
+from conformance import catalogue
+from conformance.named.cases import Param, Program
+from conformance.named.operations import Copy, Freeze, Resume, Step
+from conformance.ranks import Worlds
+from conformance.ranks.world import shared_launcher
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.outcome import Outcome
+from conformance.runner.settings import Settings
+from properties.generation import generated_cases, missing
+
+from .conftest import write
+from .test_causes import entry
+
+LACKS_ADDING = """
+    import reference
+
+    class NamedOptimizer(reference.NamedOptimizer):
+        def add_param_group(self, group):
+            raise AssertionError("groups are fixed")
+"""
+SKIPS_ONE_NAME = """
+    import reference
+
+    class NamedOptimizer(reference.NamedOptimizer):
+        def load_state_dict(self, checkpoint):
+            if "odd" not in self.named_parameters:
+                super().load_state_dict(checkpoint)
+"""
+PROTOCOL, RESUME = catalogue.CLAUSES["named.protocol"], catalogue.CLAUSES["named.load.resume"]
+MIXED = Program(params=[Param("odd"), Param("w")], ops=[Step(), Freeze(1), Copy(), Resume(shuffle=True)])
+
+
+@contextlib.contextmanager
+def runner(tmp_path, source, generate=lambda id: (), **options):
+    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+        yield ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source))), generate, **options)
+
+
+def test_a_feature_that_fails_alone_is_left_out_of_later_cases_and_counted(tmp_path):
+    id = "named.load.in-place"
+    with runner(tmp_path, LACKS_ADDING, partial(generated_cases, settings=Settings())) as one:
+        outcome = one.run(catalogue.CLAUSES[id])
+        lacking, _ = missing(id, Settings(), one.compared)
+        assert one.run(catalogue.CLAUSES["named.groups.add"], explain=False).failure
+    assert (outcome.failure, outcome.compared, list(outcome.rewritten_for)) == (
+        None,
+        outcome.cases,
+        ["named.groups.add"],
+    )
+    assert "AddGroup=True, Resume_in_place=True" in lacking
+
+
+def test_a_combination_is_blamed_on_the_strictest_owner_that_remains(tmp_path):
+    with runner(tmp_path, SKIPS_ONE_NAME, others=[RESUME.id]) as one:
+        outcome = one.run(dataclasses.replace(PROTOCOL, pinned=[MIXED]))
+    (finding,) = outcome.passed_on
+    assert (outcome.failure, outcome.rewritten_for, finding.owner) == (None, {RESUME.id: 1}, RESUME.id)
+    assert finding.witness[-1].case.ops == [Step(), Resume()]
+    owner = Outcome(RESUME.id, cases=5, compared=5)
+    owner.adopt(finding)
+    assert entry(owner)["status"] == "failed"
+
+
+def test_where_the_owner_is_not_run_the_fault_is_not_lost(tmp_path):
+    with runner(tmp_path, SKIPS_ONE_NAME) as one:
+        outcome = one.run(dataclasses.replace(PROTOCOL, pinned=[MIXED]))
+    assert (outcome.failure.kind, outcome.passed_on) == ("mismatch", [])
