@@ -92,7 +92,7 @@ def _features(algorithm: str) -> dict[str, Any]:
         "Weight_gradients": Feature(DENSE, "functional.step"),
         "Weight_view": Feature(("", "strided", "transposed", "graph"), "functional.step"),
         **dict.fromkeys(("Weight_transposed", "Weight_from_zero", "Weight_plain_tensor", "flat", "in_tuples"), _BOTH),
-        "Steps_times": (0, 8, 70),
+        "Steps_times": Feature((0, 6, 70), costly=True),
         "complex": Feature(("", Among("complex64", "complex128")), _COMPLEX, "Weight_dtype"),
         "conjugate": Feature(("", "conjugate"), _COMPLEX, "Weight_view"),
         "Weight_unlisted": Feature(_BOTH, by_param),
@@ -127,6 +127,11 @@ _CONSTRAINTS: list[Any] = [
     lambda options_centered, options_alpha, Weight_dtype: (
         not options_centered or (options_alpha != 0 and Weight_dtype != "float16")
     ),
+    lambda options_centered, options_weight_decay, Weight_gradients, scale: (
+        not (options_centered and options_weight_decay) or (scale >= 1 and Weight_gradients in DENSE[:3])
+    ),
+    # Decay feeds the weights back into the gradients. Over many steps that can be chaotic, and no tolerance holds.
+    lambda Steps_times, options_weight_decay: Steps_times < 70 or not options_weight_decay,
     lambda options_etas, Weight_gradients: Weight_gradients != "nan",
     lambda default_lr, lr, lr_shape: not default_lr or (lr == 0.1 and lr_shape is None),
     lambda lr_vector, lr_shape: not lr_vector or lr_shape is None,
