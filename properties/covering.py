@@ -15,7 +15,7 @@ from conformance.ownership import owners
 from .design import Row
 from .table import Choice, Combination, Table
 
-_TRIES = 25  # for a combination that its cases keep losing. Then it is given up, and shows as missing
+_TRIES = 60  # for a combination that its cases keep losing. Then it is given up, and shows as missing
 _MOST_TRIED, _MOST_TAKEN = 300, 14  # of the open combinations, for one case
 
 
@@ -33,18 +33,32 @@ class Cover:
             if case := self.case_with(combination, density=0):
                 yield case
                 pending = self._left(pending, case)
+        yield from self._covering(pending)
+
+    def again_with(self, anchor: Row) -> Iterator[Case]:
+        """Beyond what is due: the pairs of the base's features once more, each beside the `anchor`."""
+        table, plain = self.table, [0] * len(self.table.names)
+        items = tuple(table.item(*pair) for pair in anchor.items())
+        pairs = (one for id in table.design.base for one in table.due(id) if len(one.items) == 2 and not one.order)
+        anchored = (table.combination(one.items + items) for one in pairs)
+        pending = [one for one in anchored if table.extend(plain, (), one.items, self.place)]
+        return self._covering(self.details.sample(pending, len(pending)), tries=4)
+
+    def _covering(self, pending: list[Combination], tries: int = _TRIES) -> Iterator[Case]:
         # Those with the most values first, since each of these needs a case of its own.
         pending.sort(key=lambda one: -sum(len(self.table.features[at].values) for at, _ in one.items))
         while pending:
-            if case := self.case_with(pending[0], self.table.design.density, pending):
+            if case := self.case_with(pending[0], self.table.design.density, pending, tries):
                 yield case
             pending = self._left(pending, case) if case else pending[1:]
 
     def at_random(self, density: float) -> Case | None:
         return self.case_with(self.details.choice(self.due), density)
 
-    def case_with(self, first: Combination, density: float, pending: Sequence[Combination] = ()) -> Case | None:
-        for attempt in range(_TRIES):
+    def case_with(
+        self, first: Combination, density: float, pending: Sequence[Combination] = (), tries: int = _TRIES
+    ) -> Case | None:
+        for attempt in range(tries):
             crowded = attempt < 3  # the company may be what is in its way
             choice = self._choose(first, pending if crowded else (), density if crowded else min(density, 0.05))
             case = self._build(self.table.row(choice, self.details), first.order)

@@ -68,7 +68,8 @@ class Design:
     # What it takes for one kind of operation to come after another, or None if it cannot.
     order: Callable[[str, str], Row | None] = lambda first, second: {}
     read: Callable[[Any], Iterable[tuple[str, Any]]] = lambda case: ()  # the features that are no field
-    # The cases of a clause beyond the cover: with features at random, and from Hypothesis.
+    # A clause's cases beyond the cover: see `Cover.again_with`; with features at random; and from Hypothesis.
+    anchors: Mapping[str, Sequence[Row]] = field(default_factory=dict)
     further: Mapping[str, int] = field(default_factory=dict)
     explored: int = 0
     density: float = 0.2  # the chance of a feature that the cover leaves free

@@ -25,9 +25,10 @@ def generated_cases(clause_id: str, settings: Settings) -> Iterator[Case]:
     for table in tables(clause_id, settings):
         cover, design, factor = Cover(table, clause_id, settings.seed), table.design, _FACTORS[settings.profile]
         yield from cover.cases()
-        yield from filter(
-            None, (cover.at_random(design.density) for _ in range(design.further.get(clause_id, 0) * factor))
-        )
+        for anchor in design.anchors.get(clause_id, ()) if table.strength == 2 else ():
+            yield from cover.again_with(anchor)
+        further = design.further.get(clause_id, 0) * factor
+        yield from filter(None, (cover.at_random(2 * design.density) for _ in range(further)))
         yield from explored(cover, design.explored * factor)
 
 

@@ -327,7 +327,12 @@ def designs(settings: Settings) -> list[Design]:
         filler=ops.Step,
         order=_order,
         read=_read,
-        further={"named.load.resume": 150, "named.init-state": 30, "named.init-state.pure": 120, "named.protocol": 60},
+        anchors={
+            "named.load.resume": [{"Resume": True}],
+            "named.init-state": [{"Resume_primed": "plainly"}],
+            "named.init-state.pure": [{"InitState": True}],
+        },
+        further={"named.load.resume": 40, "named.protocol": 40, "named.tied": 30, "named.load.atomic": 30},
         explored=5,
         density=0.12,
     )

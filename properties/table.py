@@ -74,6 +74,9 @@ class Table:
     def row(self, choice: Choice, details: random.Random) -> Row:
         return {name: details.choice(self._members[at][choice[at]]) for at, name in enumerate(self.names)}
 
+    def combination(self, items: tuple[Item, ...]) -> Combination:
+        return Combination(sum(map(self._bit.__getitem__, items)), items)
+
     def item(self, name: str, value: Any) -> Item:
         at = self.names.index(name)
         return at, next(index for index, members in enumerate(self._members[at]) if value in members)
@@ -130,7 +133,7 @@ class Table:
         for size in range(1, self.strength + 1):
             for some in itertools.combinations(self.drawn, size):
                 for items in itertools.product(*([(at, index) for index in values[at]] for at in some)):
-                    yield Combination(sum(map(self._bit.__getitem__, items)), items)
+                    yield self.combination(items)
 
     def _orders(self) -> Iterator[Combination]:
         kinds = [kind.__name__ for kind in self.design.operations if self.names.index(kind.__name__) in self.drawn]

@@ -71,7 +71,9 @@ class Train(Pass):
         # DDP raises at a parameter that was used without sync, and has no gradient when it is reduced.
         discards = state.accumulating and self.before == "none"
         rests = any(block.used != "always" for block in state.case.blocks)
-        return (self.forwards > 1 or not self.alternating) and not (discards and rests and state.case.find_unused_parameters)
+        return (self.forwards > 1 or not self.alternating) and not (
+            discards and rests and state.case.find_unused_parameters
+        )
 
     def advance(self, state: State) -> None:
         state.started, state.accumulating = True, not self.syncs
