@@ -130,7 +130,7 @@ def _run(clause: Clause, trials: list[Trial], settings: Settings) -> Failure | E
         require_device(launcher, settings)
         runner = ClauseRunner(worlds, settings)
         for trial in trials:
-            if isinstance(result := runner.judge(clause, trial), Failure):
+            if isinstance(result := runner.judge_for_its_own(clause, trial), Failure):
                 break
     if isinstance(result, Evidence) and result.left_to and not result.compared:
         raise CannotRun(f"nothing was compared, because the implementation breaks {min(result.left_to)}")

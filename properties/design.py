@@ -42,6 +42,12 @@ class Rule:
     holds: Callable[..., object]
 
 
+def as_rule(constraint: Rule | Callable[..., object]) -> Rule:
+    if isinstance(constraint, Rule):
+        return constraint
+    return Rule(tuple(inspect.signature(constraint).parameters), constraint)
+
+
 def requires(name: str, *any_of: str) -> Rule:
     return Rule((name, *any_of), lambda present, *others: not present or any(others))
 
@@ -92,13 +98,9 @@ class Design:
         return found
 
     def rules(self) -> list[Rule]:
-        given = [
-            one if isinstance(one, Rule) else Rule(tuple(inspect.signature(one).parameters), one)
-            for one in self.constraints
-        ]
         known = self.declared().keys()
-        given = [rule for rule in given if known >= set(rule.names)]
-        return given + [self._within(kind, name) for kind in self.operations for name in self.fields_of(kind)]
+        rules = [rule for rule in map(as_rule, self.constraints) if known >= set(rule.names)]
+        return rules + [self._within(kind, name) for kind in self.operations for name in self.fields_of(kind)]
 
     def _within(self, kind: type, name: str) -> Rule:
         return Rule((name, kind.__name__), lambda value, present: present or value is self.plain(name))

@@ -1,13 +1,12 @@
 """Beyond the cover: Hypothesis makes a case longer, with operations that the state which it has reached allows."""
 
 import dataclasses
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from conformance.case import Case, Operation, possible
 
@@ -29,7 +28,8 @@ def explored(cover: Cover, count: int) -> Iterator[Case]:
     """Hypothesis only draws. The cases run afterwards, in supervised workers like any other."""
     found: list[Case] = []
     if count and cover.table.design.operations:
-        machine: Any = seed(zlib.crc32(repr(cover.details.random()).encode()))(lambda: _Program(cover, found))
+        salt = cover.details.getrandbits(32)
+        machine: Any = seed(salt)(lambda: _Program(cover, salt, found))
         run_state_machine_as_test(machine, settings=settings(_GENERATE_ONLY, max_examples=count))
     return iter(found)
 
@@ -37,10 +37,14 @@ def explored(cover: Cover, count: int) -> Iterator[Case]:
 class _Program(RuleBasedStateMachine):
     """Its draws are all small. Hypothesis mixes constants of the loaded modules into larger ones."""
 
-    def __init__(self, cover: Cover, found: list[Case]) -> None:
+    def __init__(self, cover: Cover, salt: int, found: list[Case]) -> None:
         super().__init__()
-        self.cover, self.table, self.found = cover, cover.table, found
+        self.cover, self.table, self.salt, self.found = cover, cover.table, salt, found
         self.case: Any = None
+
+    @initialize(digits=st.tuples(st.integers(0, 99), st.integers(0, 99)))
+    def begin(self, digits: tuple[int, int]) -> None:
+        self.cover = cover = Cover(self.table, self.cover.clause_id, hash((self.salt, *digits)))
         while self.case is None:
             self.case = cover.at_random(self.table.design.density)
         self.state = self.case.start()
@@ -75,6 +79,8 @@ class _Program(RuleBasedStateMachine):
         self.ops += possible([self.table.design.filler()], self.state)  # type: ignore[misc]
 
     def teardown(self) -> None:
+        if self.case is None:
+            return
         if self.table.design.filler:
             self.go_on()
         if self.cover.is_own(case := dataclasses.replace(self.case, ops=self.ops).effective()):

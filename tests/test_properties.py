@@ -16,7 +16,7 @@ from conformance.runner.settings import Settings
 from conformance.trainer.cases import Job
 from properties import functional, named, replicate, trainer
 from properties.covering import Cover
-from properties.design import Design, Feature, Rule
+from properties.design import Design, Feature, as_rule
 from properties.exploring import explored
 from properties.generation import generated_cases, missing, tables
 from properties.table import Table
@@ -36,7 +36,8 @@ def test_every_valid_pair_is_in_a_finished_case(id):
     assert lacking(id, cases(id)) == []
     for case in (*catalogue.CLAUSES[id].pinned, *cases(id)):
         assert case.effective() == case
-        assert all(catalogue.strictness(owner) <= catalogue.strictness(id) for owner in ownership.owners(case))
+        levels = {catalogue.CLAUSES[owner].level for owner in ownership.owners(case)}
+        assert levels <= {"core", catalogue.CLAUSES[id].level}
     for case in (*catalogue.CLAUSES[id].pinned, *cases(id)[::10]):
         stored = eval(repr(to_data(case)), {"inf": math.inf, "nan": math.nan})
         assert repr(from_data(type(case), stored)) == repr(case)
@@ -97,9 +98,8 @@ def test_a_feature_that_building_loses_is_reported():
 @pytest.mark.parametrize("part", [named, functional, replicate, trainer])
 def test_every_constraint_applies_somewhere(part):
     designs = part.designs(Settings())
-    applied = {rule.holds for design in designs for rule in design.rules()}
-    given = {one.holds if isinstance(one, Rule) else one for design in designs for one in design.constraints}
-    assert given - applied == set()
+    applied = {rule.names for design in designs for rule in design.rules()}
+    assert {as_rule(one).names for design in designs for one in design.constraints} - applied == set()
 
 
 def test_only_limits_the_features_that_are_drawn():
@@ -130,7 +130,9 @@ def test_hypothesis_goes_on_from_the_state_that_a_case_has_reached():
 def test_every_optimizer_and_layer_is_drawn():
     stock = {cls for cls in vars(torch.optim).values() if isinstance(cls, type) and cls is not torch.optim.Optimizer}
     assert stock <= {wrapped.build for wrapped in WRAPPED.values()}
-    assert {case.optimizer for case in cases("named.step")} == WRAPPED.keys() - {"LBFGS"}
+    assert {case.optimizer for id in catalogue.CLAUSES if "load." in id for case in cases(id)} == WRAPPED.keys() - {
+        "LBFGS"
+    }
     ids = [id for id in catalogue.CLAUSES if id.startswith("replicate.")]
     assert {block.kind for id in ids for case in cases(id) for block in case.blocks} == LAYERS.keys() - {
         "sync-batch-norm"

@@ -36,7 +36,7 @@ def outcome_of(impl, id, **settings):
         (
             "torch",
             "named.load.live-groups",
-            ["NamedOptimizer(params, optim.SGD", "optimizer.load_state_dict(checkpoint)"],
+            ["NamedOptimizer(params, optim.Adam", "optimizer.load_state_dict(checkpoint)"],
         ),
         ("torch", "functional.defaults", ["functional_optim_map[optim.SGD](params)", "optimizer.step(gradients)"]),
         ("torch", "replicate.buffers", ["nn.BatchNorm1d(4)", "replicated = replicate(model)"]),

@@ -79,9 +79,11 @@ class CommHook(Op):
         return 0 if self.late else -2
 
     def run(self, side: "Side") -> None:
-        source = f"replicated.register_comm_hook(sizes, {call('comm_hook', repr(self.kind), side.group)})"
+        arguments = f"sizes, {call('comm_hook', repr(self.kind), side.group)}"
         if not self.late:
-            return side.run(source)
+            return side.run(f"replicated.register_comm_hook({arguments})")
+        side.run("register = replicated.register_comm_hook")  # not to have it is no refusal
+        source = f"register({arguments})"
         side.stopped = expect.refused("a late hook", lambda: side.run(source), RuntimeError, AssertionError)
 
 

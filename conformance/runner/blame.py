@@ -39,7 +39,7 @@ class Blame:
     ) -> None:
         self._attempt, self._trials = attempt, trials
         self.failed_variants = 0  # without those that concern another clause, which a runner tries only once
-        self._alone: dict[str, list[Culprits]] = {}
+        self._alone: dict[str, dict[Culprits, str]] = {}
         self._guilty: dict[str, bool] = {}
         self._own_causes: set[str] = set()
 
@@ -64,7 +64,7 @@ class Blame:
             result = judge(clause, trial)
             if isinstance(result, Evidence):
                 return trial, replace(result, lacking=result.lacking | lacking)
-            if known := self._known(clause, trial):
+            if known := self._known(clause, trial, result):
                 excused += known
                 continue
             least, failure = self._borrowed(clause, trial, result) or (trial, result)
@@ -75,23 +75,40 @@ class Blame:
                 return trial, Misplaced(owner, least, failure) if runs_there else result
             excused.append(culprits)
 
-    def _known(self, clause: Clause, trial: Trial) -> list[Culprits]:
-        """The borrowed features of the trial that fail alone, as the pinned cases of their owners show."""
-        features = ownership.features(trial.case)
+    def _known(self, clause: Clause, trial: Trial, failure: Failure) -> list[Culprits]:
+        """The borrowed features that fail the pinned cases of their owners, and that are seen to fail here too."""
+        features, cause = ownership.features(trial.case), causes.name(failure)
         owners = sorted({one.owner for one in features if strictness(one.owner) < strictness(clause.id)})
-        return [culprits for id in owners for culprits in self._failing_alone(CLAUSES[id]) if culprits <= features]
+        return [
+            culprits
+            for id in owners
+            for culprits, their_cause in self._failing_alone(CLAUSES[id]).items()
+            if culprits <= features
+            and (
+                cause == their_cause != causes.WRONG_VALUE  # one wrong value says nothing about another
+                or self._failing_without(clause, trial, set(features - culprits), failure)
+            )
+        ]
 
-    def _failing_alone(self, clause: Clause) -> list[Culprits]:
+    def _failing_alone(self, clause: Clause) -> dict[Culprits, str]:
+        """Each with its cause."""
         if clause.id not in self._alone:
-            found, before = self._alone.setdefault(clause.id, []), self.failed_variants
-            for trial, _ in itertools.takewhile(lambda pair: pair[1], self._trials(clause)):
+            found, before = self._alone.setdefault(clause.id, {}), self.failed_variants
+            pending = [trial for trial, _ in itertools.takewhile(lambda pair: pair[1], self._trials(clause))]
+            while pending:
+                trial = pending.pop(0)
                 if any(one <= ownership.features(trial.case) for one in found):
                     continue
-                if failure := self._attempt(clause, trial):
-                    least = trial if failure.kind == "hang" else self._least(clause, trial, failure)[0]
-                    found += [ownership.features(least.case)] if _own(clause, least) else []
-                    if failure.kind == "hang" or not ownership.features(least.case):
-                        break
+                if not (failure := self._attempt(clause, trial)):
+                    continue
+                least, failure = (trial, failure) if failure.kind == "hang" else self._least(clause, trial, failure)
+                if not (culprits := ownership.features(least.case)):
+                    break
+                if _own(clause, least):
+                    found[culprits] = causes.name(failure)
+                elif plainer := _spared(clause, trial, culprits):
+                    pending.insert(0, plainer)
+                pending = [] if failure.kind == "hang" else pending
             self.failed_variants = before
         return self._alone[clause.id]
 
@@ -139,7 +156,7 @@ class Blame:
             clause, before = CLAUSES[id], self.failed_variants
             failing = ((one, found) for one, _ in self._trials(clause) if (found := self._attempt(clause, one)))
             self._guilty[id] = any(
-                not self._known(clause, one) and not self._failing_without(clause, one, _own(clause, one), found)
+                not self._known(clause, one, found) and not self._failing_without(clause, one, _own(clause, one), found)
                 for one, found in failing
             )
             self.failed_variants = before

@@ -77,6 +77,11 @@ class ClauseRunner:
         result = self.judge(clause, trial, timeout)
         return result if isinstance(result, Failure) else None
 
+    def judge_for_its_own(self, clause: Clause, trial: Trial) -> Failure | Evidence:
+        """Without the borrowed features that are seen to fail."""
+        _, result = self._blame.run(self.judge, clause, trial, [])
+        return result.failure if isinstance(result, Misplaced) else result
+
     def judge(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | Evidence:
         """Raises `Inapplicable` if the trusted side rejects the case."""
         evidence, earlier = Evidence(compared=False), None

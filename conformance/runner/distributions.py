@@ -14,8 +14,9 @@ def versions(traces: Iterable[Trace]) -> dict[str, str]:
     if not packages:
         return {}
     usual = list(sys.path)
-    # The implementation may have added to the path of its workers. Nothing is imported from there.
-    sys.path[:0] = sorted({package.home for package in packages} - {"", *usual})
+    # The implementation may have added to the path of its workers. Nothing is imported from there. They come
+    # last, since one may be a folder of vendored copies, as setuptools has.
+    sys.path += sorted({package.home for package in packages} - {"", *usual})
     try:
         owners = importlib.metadata.packages_distributions()
         names = sorted({name for package in packages for name in owners.get(package.name, ()) if name})

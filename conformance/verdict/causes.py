@@ -11,6 +11,7 @@ from ..errors import Failure
 
 HARMS = ("wrong-numbers", "lost-state", "raises", "not-offered")
 WRONG_NUMBERS, LOST_STATE, RAISES, NOT_OFFERED = HARMS
+WRONG_VALUE = "wrong value"
 OTHER_LAYOUT = "its checkpoints have another layout than 'state' and 'param_groups' by name"
 
 _FRAME = re.compile(r"^(.+):(\d+) in (\S+)\n  (.*)$", re.MULTILINE)
@@ -49,7 +50,7 @@ def name(failure: Failure) -> str:
         return "other checkpoint layout"
     if _ACCEPTED.search(failure.message):
         return "accepted"
-    return "other interface" if _INTERFACE.search(failure.message) else "wrong value"
+    return "other interface" if _INTERFACE.search(failure.message) else WRONG_VALUE
 
 
 def harm(failure: Failure, clause_id: str) -> str:
@@ -57,7 +58,7 @@ def harm(failure: Failure, clause_id: str) -> str:
         lacks = _error_type(failure) == "NotImplementedError" or _lacking(failure)
         return NOT_OFFERED if failure.kind == "error" and lacks else RAISES
     cause = name(failure)
-    if cause == "wrong value":
+    if cause == WRONG_VALUE:
         return LOST_STATE if _LOADING.search(failure.message) else WRONG_NUMBERS
     if cause == "accepted":
         return LOST_STATE if clause_id.startswith(_ABOUT_LOADING) else NOT_OFFERED

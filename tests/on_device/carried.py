@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = ROOT / ".carried"
-_PACKAGES = ("cloudpickle", "covertable", "pytest-benchmark", "py-cpuinfo2")
+_PACKAGES = ("cloudpickle", "pytest-benchmark", "py-cpuinfo2")
 
 
 def pack():

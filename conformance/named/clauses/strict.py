@@ -18,7 +18,6 @@ from ..operations import (
     Look,
     ReadDefaults,
     Resume,
-    Save,
     ScaledSteps,
     Schedule,
     SetOption,
@@ -45,7 +44,7 @@ def group_generator(subject: Subject, case: Program) -> None:
     *(
         Program(
             atomic_adds=True,
-            ops=[Step(), AddInvalid(flaw, 0, 2), Step(), AddGroup(1), AddGroup(), Step(), Save()],
+            ops=[Step(), AddInvalid(flaw, 0, 2), Step(), AddGroup(1), AddGroup(), Step(), Resume()],
             **SPARES,
         )
         for flaw in ("repeated", "foreign", "non-tensor", "no-params")

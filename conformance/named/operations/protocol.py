@@ -92,8 +92,8 @@ class CheckpointHooks(Load):
 
     def run(self, twins: "Twins") -> None:
         after_save, before_load = EDITS[self.edit]
-        if self.edit != "wrapped" and goes_unread(twins.subject, twins.theirs.optimizer.state_dict()):
-            before_load = "{key: value for key, value in c.items() if key != 'mark'}"
+        if goes_unread(twins.subject, twins.theirs.optimizer.state_dict()):
+            after_save, before_load = EDITS["returned"][0], "{key: value for key, value in c.items() if key != 'mark'}"
         twins.both(f"seen = []\nnoting = lambda label: lambda o, *_: seen.append((label, o is optimizer, {_RATES}))")
         hooks = [
             "state_dict_pre_hook(noting('before save'))",
