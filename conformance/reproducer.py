@@ -15,13 +15,12 @@ from .clause import Clause
 from .errors import CannotRun, Failure, Inapplicable, UsageError
 from .functional import migration as functional
 from .named import migration as named
-from .ranks import LocalLauncher, Worlds
+from .ranks import LocalLauncher, Worlds, devices
 from .ranks.launcher import Placement
 from .replicate import migration as replicate
 from .reports import streams
 from .runner.clause_runner import ClauseRunner
 from .runner.outcome import Evidence, Finding, Trial
-from .runner.selection import require_device
 from .runner.settings import Settings
 from .verdict.certificate import printable, transcript
 
@@ -126,12 +125,14 @@ def read_trials(clause: Clause, cases: list[dict[str, Any]], format: int) -> lis
 
 
 def _run(clause: Clause, trials: list[Trial], settings: Settings) -> Failure | Evidence:
-    with LocalLauncher() as launcher, contextlib.closing(Worlds(launcher, settings.placement)) as worlds:
-        require_device(launcher, settings)
-        runner = ClauseRunner(worlds, settings)
-        for trial in trials:
-            if isinstance(result := runner.judge_for_its_own(clause, trial), Failure):
-                break
+    ranks = max(size for trial in trials for size in trial.case.stages(trial.world_size))
+    with LocalLauncher() as launcher:
+        placement = devices.usable(launcher, settings.placement, ranks)
+        with contextlib.closing(Worlds(launcher, placement)) as worlds:
+            runner = ClauseRunner(worlds, settings)
+            for trial in trials:
+                if isinstance(result := runner.judge_for_its_own(clause, trial), Failure):
+                    break
     if isinstance(result, Evidence) and result.left_to and not result.compared:
         raise CannotRun(f"nothing was compared, because the implementation breaks {min(result.left_to)}")
     return result

@@ -26,6 +26,7 @@ _NAMES = {
 _NOTES = Among(0, False, "", "decay", [1, 2], (1, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1, "none")
 _BOTH = (False, True)
 _LOADS = [name for name in ops.__all__ if issubclass(getattr(ops, name), loading.Load)]
+_WITH_SCALARS = Among("NAdam", "ASGD")
 _SHARDABLE = ("Adam", "AMSGrad", "SGD", "Momentum", "Adamax", "PlainNumbers")
 _FORMS, _IDENTITY = "named.groups.forms", "named.load.group-identity"
 
@@ -33,7 +34,7 @@ _SETUP: dict[str, Any] = {
     "optimizer": (
         *("Adam", Among("AMSGrad", "AdamW"), "SGD", Among("Momentum", "Nesterov"), "Adagrad", "Rprop"),
         Among("Adamax", "Adadelta", "RMSprop", "CenteredRMSprop", "RAdam"),
-        *(Among("NAdam", "ASGD"), Among("Adafactor", "Muon"), "SparseAdam", "SparseMomentum"),
+        *(_WITH_SCALARS, Among("Adafactor", "Muon"), "SparseAdam", "SparseMomentum"),
         *("PlainNumbers", "Factored", "PerAxis", Among("MasterWeights", "Containers")),
     ),
     "count": (4, 1, 2, 12),
@@ -312,10 +313,16 @@ def _shards(row: Row, details: random.Random) -> Shards:
 def designs(settings: Settings) -> list[Design]:
     features, constraints = dict(_FEATURES), list(_CONSTRAINTS)
     if settings.placement.device != "cpu":
+        features["optimizer"] = (*(one for one in _SETUP["optimizer"] if one is not _WITH_SCALARS), "NAdam", "ASGD")
         features["options_capturable"] = (None, True)
         constraints += [
             lambda options_capturable, optimizer: not options_capturable or optimizer in ("Adam", "AMSGrad"),
             *excludes("options_capturable", "layout"),
+            # NAdam keeps `mu_product` on the CPU, and the cast in torch.optim's load moves it to the card.
+            *(
+                Rule((load, "precision", "optimizer"), lambda on, precision, o: not on or precision or o != "NAdam")
+                for load in _LOADS
+            ),
         ]
     programs = Design(
         kinds=(Program, Param),

@@ -6,11 +6,13 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from conformance import catalogue
+from conformance import catalogue, reproducer
 from conformance.errors import CannotRun, UsageError
 from conformance.ranks import devices
 from conformance.ranks.launcher import Placement
 from conformance.ranks.world import shared_launcher
+from conformance.runner.settings import Settings
+from conformance.runner.timeouts import Timeouts
 from torchcert import clause_tests
 
 from .conftest import ROOT, run
@@ -75,6 +77,19 @@ def test_the_gate_is_red_without_a_gpu(tmp_path):
 def test_clause_tests_say_that_there_is_no_gpu():
     with pytest.raises(CannotRun, match="finds no cuda device"):
         clause_tests("reference", only="named.step", device="cuda")(catalogue.CLAUSES["named.step"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_reproducer_says_that_there_is_no_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["script"])
+    cases = [{"world_size": 1, "case": {}}]
+    assert reproducer.replay("named.step", cases, format=reproducer.FORMAT, impl="reference", device="cuda") == 3
+    assert "finds no cuda device" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("device", "seconds"), [("cpu", 60), ("cuda", 15)])
+def test_where_ranks_never_rest_the_variants_of_a_hang_get_the_shortened_wait(device, seconds):
+    assert Timeouts(Settings(placement=Placement(device)), waited_out=2).limit(60) == seconds
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 3), (["--allow-partial"], 0)])

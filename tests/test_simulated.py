@@ -12,9 +12,11 @@ from torch import nn
 from conformance import catalogue
 from conformance.compare import expect, tally
 from conformance.errors import CannotRun, Inapplicable, RankFailed
+from conformance.named.cases import Fsdp
 from conformance.ranks import World, Worlds, devices, hardware, sending, shared_launcher
 from conformance.ranks.launcher import Placement
 from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.outcome import Trial
 from conformance.runner.settings import Settings
 from conformance.subject import trusted
 
@@ -97,6 +99,15 @@ def test_a_device_fault_is_caught(name, tmp_path):
     fault = DEVICE_FAULTS[name]
     outcome = first_failure(fault.plant(tmp_path), [catalogue.CLAUSES[fault.clause]], generated=False, placement=SIM)
     assert "cpu" in outcome.failure.message
+
+
+def test_fsdp_resumes_where_each_machine_uses_one_of_its_two_cards(monkeypatch):
+    """FSDP's global metadata then names the wrong card, and the clause must not depend on that."""
+    monkeypatch.setattr(shared_launcher(), "machine", lambda rank: rank)
+    with contextlib.closing(Worlds(shared_launcher(), SIM)) as worlds:
+        assert call(worlds.of(2), lambda: hardware.current_device().index, size=2) == [0, 0]
+        runner = ClauseRunner(worlds, Settings(placement=SIM))
+        assert runner.attempt(catalogue.CLAUSES["named.fsdp.resume"], Trial(Fsdp(sharded_state=True), 2)) is None
 
 
 def test_equal_numbers_on_another_device_are_not_the_same(world):

@@ -106,7 +106,7 @@ class ClauseRunner:
             return self.worlds.of(size, restarted=stage % 2 == 1).run(
                 task,
                 size,
-                timeout or timeouts.seconds,
+                timeouts.limit(timeout),
                 prepare=partial(execution.prepare, settings.impl, settings.folder),
                 idle_timeout=IDLE_SECONDS if timeout else timeouts.idle_seconds,
             )

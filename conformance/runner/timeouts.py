@@ -25,3 +25,9 @@ class Timeouts:
     def idle_seconds(self) -> float | None:
         """For ranks that all use no processor time."""
         return IDLE_SECONDS if self.waited_out and self.settings.timeout is None else None
+
+    def limit(self, asked: float | None) -> float:
+        """For a case that asks for a time of its own, and counts on rest to show a hang sooner. NCCL never rests."""
+        if asked is None:
+            return self.seconds
+        return asked if self.settings.placement.device == "cpu" else min(asked, self.seconds)
