@@ -157,6 +157,8 @@ _CONSTRAINTS: list[Any] = [
         not sparse or (Weight_gradients == "random" and Weight_shape not in ((), (0,)) and "16" not in Weight_dtype)
     ),
     *excludes("sparse", "options_weight_decay", "Weight_view", "complex", "options_foreach"),
+    # On the CPU, adding a sparse vector to a slice counts the slice's offset twice, and writes beyond its end.
+    lambda sparse, flat, Weight_shape: not (sparse and flat) or len(Weight_shape) > 1,
 ]
 
 
