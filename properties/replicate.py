@@ -172,6 +172,8 @@ _CONSTRAINTS: list[Any] = [
         Rule((name, "buffers"), lambda on, buffers: not on or buffers != "buffers")
         for name in ("InferFirst", "Evaluate_inference")
     ),
+    # SyncBatchNorm communicates. If ranks use other layers, its collectives and DDP's come in different orders.
+    *excludes("buffers", "Block_used", when="sync-batch-norm".__eq__),
     *excludes("own_buffers", "InferFirst", "Evaluate_inference"),
     # A maximum has no meaning for these.
     lambda CommHook, CommHook_kind, extreme: (
