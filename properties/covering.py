@@ -53,7 +53,8 @@ class Cover:
             pending = self._left(pending, case) if case else pending[1:]
 
     def at_random(self, density: float) -> Case | None:
-        return self.case_with(self.details.choice(self.due), density)
+        cheap = (one for one in self.details.choices(self.due, k=9) if self.table.costly.isdisjoint(one.items))
+        return self.case_with(next(cheap, self.due[0]), density)
 
     def case_with(
         self, first: Combination, density: float, pending: Sequence[Combination] = (), tries: int = _TRIES
@@ -88,15 +89,17 @@ class Cover:
             return bool(found)
 
         fitting = (one for one in pending if all(at not in fixed or choice[at] == index for at, index in one.items))
+        costly = table.costly.intersection(first.items)
+        fitting = (one for one in fitting if table.costly.intersection(one.items) == costly)
         for combination in itertools.islice(fitting, _MOST_TRIED):
             taken += any(at not in fixed for at, _ in combination.items) and take(combination.items)
             if taken == _MOST_TAKEN:
                 break
         for at in details.sample(table.drawn, len(table.drawn)):
-            feature = table.features[at]
-            chance = 2 * density if table.places[at] in (self.place, min(table.places)) else density
-            if at not in fixed and table.places[at] <= self.place and not feature.costly and details.random() < chance:
-                take([(at, details.randrange(len(feature.values) - 1) + 1)] if len(feature.values) > 1 else [])
+            chance = density * (2 if table.places[at] in (self.place, min(table.places)) else 1) / (3 if costly else 1)
+            cheap = len(table.features[at].values) - table.features[at].costly
+            if at not in fixed and table.places[at] <= self.place and cheap > 1 and details.random() < chance:
+                take([(at, details.randrange(1, cheap))])
         return choice
 
     def _build(self, row: Row, order: tuple[str, ...]) -> Case:

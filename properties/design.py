@@ -26,14 +26,14 @@ class Feature:
     """The first value is the plain one. It stands for the feature's absence, but in the design's first clause
     only if it is empty, zero or false.
 
-    `owner` and `path` are needed only where the feature is not an owned field of its name. A `costly` one is in no more
-    cases than the cover needs.
+    `owner` and `path` are needed only where the feature is not an owned field of its name. The last `costly` values are in
+    no more cases than the cover needs, and in little company.
     """
 
     values: Sequence[Any]
     owner: str = ""
     path: str = ""
-    costly: bool = False
+    costly: int = 0
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def _features(algorithm: str) -> dict[str, Any]:
         "Weight_gradients": Feature(DENSE, "functional.step"),
         "Weight_view": Feature(("", "strided", "transposed", "graph"), "functional.step"),
         **dict.fromkeys(("Weight_transposed", "Weight_from_zero", "Weight_plain_tensor", "flat", "in_tuples"), _BOTH),
-        "Steps_times": Feature((0, 6, 70), costly=True),
+        "Steps_times": Feature((0, 6, 70), costly=1),
         "complex": Feature(("", Among("complex64", "complex128")), _COMPLEX, "Weight_dtype"),
         "conjugate": Feature(("", "conjugate"), _COMPLEX, "Weight_view"),
         "Weight_unlisted": Feature(_BOTH, by_param),
@@ -156,6 +156,8 @@ _CONSTRAINTS: list[Any] = [
     lambda sparse, Weight_gradients, Weight_shape, Weight_dtype: (
         not sparse or (Weight_gradients == "random" and Weight_shape not in ((), (0,)) and "16" not in Weight_dtype)
     ),
+    # Adding single elements to a slice, torch writes beyond it.
+    lambda sparse, flat, Weight_shape: not (sparse and flat) or Weight_shape == (2, 3),
     *excludes("sparse", "options_weight_decay", "Weight_view", "complex", "options_foreach"),
     # On the CPU, adding a sparse vector to a slice counts the slice's offset twice, and writes beyond its end.
     lambda sparse, flat, Weight_shape: not (sparse and flat) or len(Weight_shape) > 1,

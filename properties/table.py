@@ -36,6 +36,9 @@ class Table:
         self.names, self.features = list(declared), list(declared.values())
         self.places = [strictness(feature.owner) for feature in self.features]
         self.drawn = [at for at, one in enumerate(self.features) if one.owner in (*chosen, *design.base)]
+        self.costly = {
+            (at, len(one.values) - 1 - back) for at, one in enumerate(self.features) for back in range(one.costly)
+        }
         self._members = [[v.members if isinstance(v, Among) else (v,) for v in one.values] for one in self.features]
         self._rules: list[list[Any]] = [[] for _ in self.names]
         for rule in design.rules():
