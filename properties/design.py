@@ -26,8 +26,8 @@ class Feature:
     """The first value is the plain one. It stands for the feature's absence, but in the design's first clause
     only if it is empty, zero or false.
 
-    `owner` and `path` are needed only where the feature is not an owned field of its name. The last `costly` values are in
-    no more cases than the cover needs, and in little company.
+    `owner` and `path` are needed only where the feature is not an owned field of its name. The last `costly` values
+    are in no more cases than the cover needs, and in little company.
     """
 
     values: Sequence[Any]

@@ -385,6 +385,7 @@ def designs(settings: Settings) -> list[Design]:
         ],
         build=_shards,
         base=("named.shards.load",),
+        anchors={"named.shards.layout": [{"relayout": "swap"}]},
         read=lambda case: [
             ("ranks", tuple(s.rank for s in case.shards)),
             ("uneven", any(s.rows != 2 for s in case.shards)),

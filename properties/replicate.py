@@ -158,6 +158,9 @@ _CONSTRAINTS: list[Any] = [
         *_MORE_FORWARDS,
         when="reentrant".__eq__,
     ),
+    # It would take the parameters that one forward left unused for those of the next.
+    *excludes("Block_used", "Train_alternating", "Accumulate_alternating"),
+    lambda Block_used, Abandon, Abandon_fails: not (Block_used and Abandon) or Abandon_fails,
     *excludes("sparse", "gradient_as_bucket_view", "optimizer", "find_unused_parameters"),
     lambda sparse, dtype, autocast: not sparse or ("16" not in dtype and not autocast),
     lambda sparse, CommHook, CommHook_kind: not (sparse and CommHook) or CommHook_kind == "local",

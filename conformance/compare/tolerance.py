@@ -43,11 +43,6 @@ def drift(found: Tensor, exact: Tensor) -> float:
     return round_off(found, exact, _MOST_ULPS_TRAINED)
 
 
-def trained_weight(weight: Tensor, steps: int, lr: float) -> Tensor:
-    """Each update rounds the weight, or a step of about `lr` where the weight is smaller."""
-    return _FLOOR_ULPS / 2 * steps * torch.finfo(weight.dtype).eps * widen(weight).abs().clamp(min=lr)
-
-
 def computed(value: Tensor, steps: int = 1) -> float:
     """For outputs and running statistics. Infinite entries, as in a mask, must not widen this."""
     if not value.is_floating_point():

@@ -22,5 +22,4 @@ def shortfall(outcome: "Outcome", listed: Collection[str]) -> dict[str, Any]:
 
 
 def _enough(count: int, total: int) -> bool:
-    # Correct implementations come nearest in named.load.atomic, where some loads may be accepted: 60% to 70%.
     return 2 * count > total
