@@ -27,7 +27,7 @@ class Feature:
     only if it is empty, zero or false.
 
     `owner` and `path` are needed only where the feature is not an owned field of its name. The last `costly` values
-    are in no more cases than the cover needs, and in little company.
+    are slow, or hide what others do. They are in no more cases than the cover needs, and in little company.
     """
 
     values: Sequence[Any]

@@ -79,14 +79,14 @@ def _features(algorithm: str) -> dict[str, Any]:
             f"options_{name}": values
             for name, values in (_OPTIONS[algorithm] | {"maximize": _ON, "foreach": _ON}).items()
         },
-        "lr": Feature((0.1, 0.0, 1e-3, Among(1.5, 1)), "functional.step"),
+        "lr": Feature((0.1, 1e-3, Among(1.5, 1), 0.0), "functional.step", costly=1),
         "default_lr": Feature(_BOTH, "functional.defaults"),
         "lr_shape": Feature((None, ()), "functional.step"),
         "lr_vector": Feature(
             (None, (1,)), f"functional.{'validation' if algorithm == 'Rprop' else 'step'}", "lr_shape"
         ),
         "count": (2, 1, 5),
-        "scale": (1.0, 1e-4, 1e3, 1e-9),
+        "scale": Feature((1.0, 1e-4, 1e3, 1e-9), costly=1),
         "Weight_shape": ((4,), (), (0,), (2, 3), Among((1,), (3, 1, 13))),
         "Weight_dtype": Feature(("float32", "float64", "bfloat16", "float16"), "functional.step"),
         "Weight_gradients": Feature(DENSE, "functional.step"),
@@ -232,7 +232,7 @@ def _in_ddp(algorithm: str) -> Design:
 
 def _lasting(row: Row, details: random.Random) -> Trajectory:
     """Past the step counts at which a counter in bfloat16 stalls (256), and a bias correction might be dropped."""
-    slow = {"momentum": 0.9} if row["algorithm"] == "SGD" else {"lr_decay": 0.1, "betas": (0.99, 0.999)}
+    slow = {"momentum": 0.9} if row["algorithm"] == "SGD" else {"lr_decay": 0.1, "betas": (0.9, 0.999)}
     options = {name: value for name, value in slow.items() if name in _OPTIONS[row["algorithm"]]}
     weights = [Weight((2,), "float64", "steady"), Weight((2,), "bfloat16", "late", from_zero=True)]
     return Trajectory(0, row["algorithm"], 0.01, options=options, weights=weights, ops=[ops.Steps(1100)])

@@ -91,13 +91,13 @@ _FEATURES: dict[str, Any] = {
     "Train_before": ("", *passes.CLEARINGS),
     "Train_forwards": (0, Among(2, 3)),
     **dict.fromkeys(("Train_in_eval", "Train_interrupted", "Train_toggled"), _BOTH),
-    "Train_alternating": Feature(_BOTH, "replicate.compose"),
+    "Train_alternating": _BOTH,
     "Accumulate_times": Feature((0, 2), "replicate.accumulate"),
     "Accumulate_before": Feature(("", "keep", "zero"), "replicate.accumulate"),
     "Accumulate_toggled": _BOTH,
     "Accumulate_interrupted": Feature(_BOTH, "replicate.accumulate"),
     "Accumulate_forwards": (0, 2),
-    "Accumulate_alternating": Feature(_BOTH, "replicate.compose"),
+    "Accumulate_alternating": _BOTH,
     "Evaluate_times": (0, 2),
     **dict.fromkeys(("Evaluate_in_eval", "Evaluate_inference", "Abandon_fails", "Abandon_no_grad"), _BOTH),
     **dict.fromkeys(("Evaluate_sync", "Abandon_sync"), _OFF),
@@ -109,7 +109,7 @@ _FEATURES: dict[str, Any] = {
     "GradientHook_kind": ("", "accumulated"),
     "Refuse_call": ("", "parent", Among("again", "other-options")),
 }
-_MORE_FORWARDS = ("Train_forwards", "Accumulate_forwards")
+_MORE_FORWARDS = ("Train_forwards", "Accumulate_forwards", "Train_alternating", "Accumulate_alternating")
 
 _CONSTRAINTS: list[Any] = [
     # What a feature acts on.
@@ -124,8 +124,6 @@ _CONSTRAINTS: list[Any] = [
         for name in ("broadcast_buffers", "forward_sync_buffers")
     ),
     lambda broadcast_buffers, forward_sync_buffers: broadcast_buffers is None or forward_sync_buffers is None,
-    requires("Train_alternating", "Train_forwards"),
-    requires("Accumulate_alternating", "Accumulate_forwards"),
     requires("Abandon_no_grad", "Abandon_fails"),
     *excludes("groups", "pairs"),
     *excludes("device_id", "no_device"),
@@ -141,7 +139,7 @@ _CONSTRAINTS: list[Any] = [
         "Abandon",
         "Train_interrupted",
         "Train_toggled",
-        "Train_forwards",
+        *_MORE_FORWARDS,
         "WeightHook",
         "sparse",
     ),

@@ -3,6 +3,7 @@
 import inspect
 import random
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -73,7 +74,12 @@ class Run:
 
     def construction(self, params: str, options: dict[str, Any], plainly: bool = False) -> str:
         """`plainly` leaves out how the case passes its options."""
-        case, given = self.case, sources(options)
+        case = self.case
+        given = sources(
+            options
+            if case.lr is None
+            else options | {k: v for k, v in _numeric_defaults(case.algorithm).items() if k not in options}
+        )
         if case.lr_shape is not None and options.get("lr") == case.lr:
             given["lr"] = "lr"
         args = _by_position(case.algorithm, given) if case.positional and not plainly else []
@@ -120,6 +126,15 @@ def _parameter(at: int, weight: Weight) -> str:
     values = call("randn", repr(tuple(weight.shape)), str(at), f"torch.{weight.dtype}" * (weight.dtype != "float32"))
     values += ".zero_()" * weight.from_zero + ".mT.contiguous().mT" * (weight.transposed and len(weight.shape) > 1)
     return values if weight.plain_tensor else f"nn.Parameter({values})"
+
+
+@cache
+def _numeric_defaults(algorithm: str) -> dict[str, Any]:
+    """A case passes these, unless it is about the defaults."""
+    parameters = inspect.signature(getattr(torch.optim, algorithm)).parameters.values()
+    return {
+        one.name: one.default for one in parameters if type(one.default) in (int, float, tuple) and one.name != "lr"
+    }
 
 
 def _by_position(algorithm: str, given: dict[str, str]) -> list[str]:

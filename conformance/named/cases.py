@@ -38,6 +38,7 @@ class State:
         self.frozen = {param.name for param in case.params if param.frozen}
         self.with_state = set(self.grouped if self.wrapped.eager else ())
         self.scheduler, self.hooked, self.loaded, self.copied, self.rebuilt, self.over = "", *[False] * 5
+        self.steps = 0
         self.looked_at: set[str] = set()
         self.used: set[str] = set()
 
@@ -58,7 +59,8 @@ class State:
     def has_other_dtypes(self) -> bool:
         """Whether some state has another dtype than its parameter, or is sparse."""
         dtypes = {param.dtype for param in self.case.params}
-        return self.wrapped.foreign_state or (self.wrapped.own_dtypes and dtypes != {"float32"})
+        overcounted = self.steps > 256 and "bfloat16" in dtypes  # the count of steps is such state too
+        return overcounted or self.wrapped.foreign_state or (self.wrapped.own_dtypes and dtypes != {"float32"})
 
     @property
     def is_confusable(self) -> bool:
@@ -102,6 +104,7 @@ class Program(Case):
     options: dict[str, Any] = owned("named.step", {})
     params: list[Param] = field(default_factory=lambda: [Param("b"), Param("a")])
     flat: bool = owned("named.step", False)  # the parameters are slices of one buffer
+    scale: float = owned("named.step", 1.0)  # of all gradients
     given: str = owned("named.construct", "", by_value=True)  # the form of named_parameters
     passing: str = owned("named.construct", "", by_value=True)  # how the optimizer and its options are passed
     groups: list[dict[str, Any]] = owned("named.groups.forms", [])  # their options; none: no `param_groups`

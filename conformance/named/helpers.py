@@ -21,13 +21,14 @@ Params = dict[str, Tensor]
 class Data:
     """Numbers that depend on the case's seed."""
 
-    def __init__(self, subject: Subject, seed: int, sparse: bool) -> None:
-        self._subject, self._seed, self._sparse = subject, seed, sparse
+    def __init__(self, subject: Subject, seed: int, sparse: bool, scale: float) -> None:
+        self._subject, self._seed, self._sparse, self._scale = subject, seed, sparse, scale
 
     def randn(self, shape: tuple[int, ...], name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._subject.random(shape, dtype, self._seed, name)
 
     def set_gradients(self, params: Params, seed: object, but: Collection[str] = (), scale: float = 1.0) -> None:
+        scale *= self._scale
         for name, param in params.items():
             param.grad = None
             if param.requires_grad and name not in but:

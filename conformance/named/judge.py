@@ -49,6 +49,8 @@ class Twins:
             self.plain.build_plain(self.theirs.layout, self.options)
 
     def construct(self) -> "Twins":
+        if self.case.scale != 1 and self.theirs.shown:
+            transcript.remark(f"All gradients are {self.case.scale} times their usual size.")
         self.theirs.create_params(self.state.frozen)
         self.theirs.build_named(self.theirs.layout, self.options)
         return self
@@ -91,26 +93,24 @@ class Twins:
         self.theirs.run("other = with_other_values(checkpoint)")
         return self.theirs["other"]
 
-    def restart(
-        self, reorder: bool = False, defaults: bool = False, regrown: bool = False, scheduled: bool = True
-    ) -> None:
-        """Replace `theirs` by a new optimizer with other options and no state."""
+    def restart(self, options: str = "", reorder: bool = False, regrown: bool = False, scheduled: bool = True) -> None:
+        """Replace `theirs` by a new optimizer without state. Its `options` are others, its "defaults" or the "same"."""
         theirs, wrapped = self.theirs, self.state.wrapped
         if self.state.hooked:
             self.both("for handle in handles: handle.remove()")
         decoys = {"lr": 0.77, **wrapped.decoys}
-        options = {**_decoyed(self.options, decoys), **decoys}
-        if defaults:
-            options = {key: value for key, value in options.items() if key not in (*decoys, "tensor_lr")} | wrapped.base
+        given = self.options if options == "same" else {**_decoyed(self.options, decoys), **decoys}
+        if options == "defaults":
+            given = {key: value for key, value in given.items() if key not in (*decoys, "tensor_lr")} | wrapped.base
         if reorder:
             theirs.reversed = not theirs.reversed
             theirs.layout = [(n[::-1], own) for n, own in reversed_but_for_the_empty(theirs.layout, lambda one: one[0])]
-        layout = [(names, _decoyed(own, decoys)) for names, own in theirs.layout]
+        layout = [(names, own if options == "same" else _decoyed(own, decoys)) for names, own in theirs.layout]
         at_first = max(len(layout) - regrown, 1)
         theirs.run("weights = params")
         theirs.create_params(self.state.frozen)
         theirs.run("put(params, weights)")
-        theirs.build_named(layout[:at_first], options)
+        theirs.build_named(layout[:at_first], given)
         for group in layout[at_first:]:
             theirs.run(f"optimizer.add_param_group({theirs.group(*group)})")
         if self.state.scheduler and scheduled:

@@ -89,14 +89,15 @@ class MasterWeights(_Custom):
 
 
 class PerAxis(_Custom):
-    """Keeps a list of tensors, one for each axis, and updates them in place."""
+    """Keeps tensors in a list, one for each axis, and in a tuple within a dict. It updates them in place."""
 
     def create(self, param: Tensor) -> dict[str, Any]:
-        return {"average": torch.zeros_like(param), "axes": [param.new_ones(size) for size in (*param.shape, 1)]}
+        axes, nested = [param.new_ones(size) for size in (*param.shape, 1)], {"pair": (param.new_ones(2), 2)}
+        return {"average": torch.zeros_like(param), "axes": axes, "nested": nested}
 
     def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
         state["average"].lerp_(grad, 0.5)
-        for statistics in state["axes"]:
+        for statistics in (*state["axes"], state["nested"]["pair"][0]):
             statistics.mul_(0.5).add_(grad.sum().tanh())
         return state["average"] + state["axes"][-1][0]
 

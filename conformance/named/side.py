@@ -55,7 +55,7 @@ class Side(Scope):
 
     def __init__(self, subject: Subject, case: Program, build: Any = None, ranks: int = 0) -> None:
         self.case, self.wrapped, self._ranks = case, WRAPPED[case.optimizer], ranks
-        data = helpers.Data(subject, case.seed, self.wrapped.sparse)
+        data = helpers.Data(subject, case.seed, self.wrapped.sparse, case.scale)
         own = {name: getattr(data, name) for name in ("randn", "set_gradients", "step_elsewhere")}
         own |= {"Closure": functools.partial(helpers.Closure, data.set_gradients), "device": subject.device}
         super().__init__({**_NAMES, **own, "NamedOptimizer": build, "log": []}, shown=build is not None)

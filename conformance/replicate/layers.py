@@ -93,6 +93,7 @@ class _Buffers(nn.Module):
     total: Tensor
     calls: Tensor
     mask: Tensor
+    grid: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,10 +102,12 @@ class _Buffers(nn.Module):
         self.register_buffer("calls", torch.tensor(2**53 + 1))
         self.register_buffer("mask", torch.ones(WIDTH, dtype=torch.bool))
         self.register_buffer("absent", None)
+        self.register_buffer("grid", torch.zeros(3, 2).t())
 
     def forward(self, x: Tensor, at: Moment) -> Tensor:
         result = x * self.mask.clone() + self.table + self.total
         self.total = self.total + x.detach().mean().to(self.total.dtype)
+        self.grid[0, 1:] += at.rank + 1
         self.calls += 2 * (at.rank + 1)
         self.mask[at.rank % WIDTH].logical_not_()
         return result

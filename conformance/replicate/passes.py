@@ -60,20 +60,18 @@ class Train(Pass):
     interrupted: bool = owned(_GRADIENTS, False)  # by a no_grad forward before the backward
     forwards: int = owned("replicate.compose", 1)
     toggled: bool = owned(_ACCUMULATE, False)  # sync is switched between forward and backward
-    alternating: bool = owned(_ACCUMULATE, False)  # and from each forward to the next
+    alternating: bool = owned(_ACCUMULATE, False)  # and from each forward to the next, of which there are at least two
     syncs = True
 
     @property
     def keeps(self) -> bool:
-        return self.before in ("keep", "copy") or self.forwards > 1 or not self.syncs
+        return self.before in ("keep", "copy") or self.forwards > 1 or self.alternating or not self.syncs
 
     def possible(self, state: State) -> bool:
         # DDP raises at a parameter that was used without sync, and has no gradient when it is reduced.
         discards = state.accumulating and self.before == "none"
         rests = any(block.used != "always" for block in state.case.blocks)
-        return (self.forwards > 1 or not self.alternating) and not (
-            discards and rests and state.case.find_unused_parameters
-        )
+        return not (discards and rests and state.case.find_unused_parameters)
 
     def advance(self, state: State) -> None:
         state.started, state.accumulating = True, not self.syncs
@@ -84,7 +82,7 @@ class Train(Pass):
             side.run(CLEARINGS[before])
         if before in ("none", "zero"):
             side.forget_contributions()
-        names = ["output", *(f"output{part + 1}" for part in range(1, self.forwards))]
+        names = ["output", *(f"output{part + 1}" for part in range(1, max(self.forwards, 2 * self.alternating)))]
         for part, name in enumerate(names):
             self.call(side, name, self.syncs ^ (self.alternating and part % 2 == 1), *[part] * bool(part))
         if self.interrupted:

@@ -42,7 +42,8 @@ too.""",
 `DistributedDataParallel`.
 
 Set-up waits until the first forward. The judges are plain DDP on a twin model, and the mean gradient computed in one
-process. Where they disagree, DDP decides. Buffers, sparse gradients and the root's pre-hooks are strict.""",
+process. Where they disagree, DDP decides. Buffers, sparse gradients and the root's hooks that use weights are
+strict.""",
     "trainer": """\
 `make_trainer(model, recipe)`, which returns a trainer. [Its page](trainer.md) has the methods and the recipe.
 
@@ -54,6 +55,7 @@ _NOT_REQUIRED = """\
 ## Not required
 
 Plain DDP fails these too: two forwards and then two separate backwards; `static_graph` with sync off on the first step;
+with unused parameters, discarding what was accumulated without sync, or a forward with sync and no backward of its own;
 reentrant checkpointing of one layer twice; freezing, unfreezing, casting or replacing layers after the first forward;
 tensor parallelism with a `no_grad` forward first. Also open: calling `.forward()` directly, `Join`, pickling a
 replicated module, whether `state_dict()` gives a copy or a live view, and resuming LBFGS."""

@@ -8,11 +8,9 @@ from ...errors import CannotRun, UsageError
 from ...training.baseline import identical
 from . import resuming, splitting
 from .differences import exact_difference
-from .layout import Layout
+from .layout import ALONE, Layout
 from .report import Report
 from .runs import BrokeDown, Plan, Runs
-
-_ALONE = Layout()
 
 
 def judge(
@@ -49,7 +47,7 @@ def _dividing(runs: Runs, layouts: list[Layout], report: Report) -> list[Layout]
 
 
 def _controls(runs: Runs) -> None:
-    course = runs.baseline(_ALONE, True).course
+    course = runs.baseline(ALONE, True).course
     if not course[1]:
         raise UsageError("weights() returned no tensor: it must list what training changes")
     for step, weights in course.items():
@@ -59,7 +57,7 @@ def _controls(runs: Runs) -> None:
                 raise CannotRun(f"in the baseline, {name} is not finite after step {step}: try a smaller learning rate")
 
     def unsteady() -> str:
-        return exact_difference(runs.train(Plan(_ALONE, plain=True)).course, course)
+        return exact_difference(runs.train(Plan(ALONE, plain=True)).course, course)
 
     if unsteady():
         runs.isolate()

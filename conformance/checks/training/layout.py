@@ -32,3 +32,6 @@ class Layout:
     def __str__(self) -> str:
         batches = f"{self.micro_batches} micro-batch{'es' * (self.micro_batches > 1)}"
         return f"{batches} on {self.ranks} rank{'s' * (self.ranks > 1)}"
+
+
+ALONE = Layout()

@@ -7,11 +7,10 @@ import torch
 from ...errors import UsageError
 from ...training.baseline import Course, Deviation
 from .differences import natural_cause, one_skips, other_names, update_factor
-from .layout import Layout
+from .layout import ALONE, Layout
 from .report import Report
 from .runs import BrokeDown, Run, Runs
 
-_ALONE = Layout()
 _SAME_ROWS = "all pieces of the batch are equal, so a loop that shares nothing would pass. Give it different rows"
 _OVERFLOW = (
     "step {} is skipped in only one of this run and the baseline. Whether a gradient overflows float16 depends on the "
@@ -21,7 +20,7 @@ _OVERFLOW = (
 
 def judge(runs: Runs, layouts: list[Layout], wanted: Collection[str], report: Report) -> None:
     asked = "split" if "split" in wanted else "ranks"
-    layouts = sorted({_ALONE, *layouts} if runs.has_plain else set(layouts) - {_ALONE})
+    layouts = sorted({ALONE, *layouts} if runs.has_plain else set(layouts) - {ALONE})
     finished: dict[Layout, Run] = {}
     for layout in (layout for layout in layouts if asked == "split" or layout.ranks > 1):
         try:
@@ -56,25 +55,25 @@ def _pieces_differ(runs: Runs, counts: list[int]) -> bool:
 def _split(runs: Runs, finished: dict[Layout, Run], report: Report) -> None:
     if not finished:
         return report.doubt("split", "the only layout is the baseline's: give more ranks or micro-batches, or plain")
-    baseline = runs.baseline(_ALONE, True)
+    baseline = runs.baseline(ALONE, True)
     courses = {layout: _as_listed(run.course, baseline.course, runs, report) for layout, run in finished.items()}
     found = {
         layout: other_names(course, baseline.course) or baseline.deviation(course) for layout, course in courses.items()
     }
     wrong = [layout for layout in found if found[layout]]
     if not wrong:
-        if not _pieces_differ(runs, [layout.pieces for layout in finished]) and set(finished) != {_ALONE}:
+        if not _pieces_differ(runs, [layout.pieces for layout in finished]) and set(finished) != {ALONE}:
             report.doubt("split", _SAME_ROWS)
         elif not baseline.tells_half_an_update():
             report.doubt("split", "the updates are so close to round-off that half of one would pass: raise the rate")
         return
-    if wrong[0] != _ALONE and (cause := natural_cause(runs)):
+    if wrong[0] != ALONE and (cause := natural_cause(runs)):
         return report.doubt("split", cause)
     layout, first = wrong[0], found[wrong[0]]
     lines = [f"with {layout}, the weights are not the baseline's: {first}", _by_layout(wrong, list(found))]
     if isinstance(first, Deviation):
         course = {0: baseline.course[0] | finished[layout].start} | courses[layout]
-        if torch.float16 in runs.traits.dtypes and layout != _ALONE and one_skips(course, baseline.course, first.step):
+        if torch.float16 in runs.traits.dtypes and layout != ALONE and one_skips(course, baseline.course, first.step):
             return report.doubt("split", f"with {layout}, {_OVERFLOW.format(first.step)}")
         lines.append(_by_update(course, baseline.course, first))
     report.faults["split"] = [*filter(None, lines), *(f"Also, {line}" for line in report.faults.get("split", ()))]
@@ -100,7 +99,7 @@ def _as_listed(course: Course, baseline: Course, runs: Runs, report: Report) -> 
 def _by_layout(wrong: list[Layout], tried: list[Layout]) -> str:
     """Narrows the cause by which layouts are right."""
     first, right = wrong[0], [layout for layout in tried if layout not in wrong]
-    if first == _ALONE:
+    if first == ALONE:
         return "Nothing is shared out there, so the step itself differs from plain's."
     on_ranks = [layout for layout in tried if layout.micro_batches == 1 and layout.ranks > 1]
     in_turn = [layout for layout in tried if layout.ranks == 1 and layout.micro_batches > 1]

@@ -133,6 +133,10 @@ def resume(subject: Subject, case: Program) -> None:
         for flaw in FLAWS_OF_ADDITIONS
     ),
     *(Program(ops=[AddGroup(1, form=form), Step(), Resume(regrown=not form), AddGroup()], **SPARES) for form in FORMS),
+    *(
+        Program(ops=[Step(), SetOption(options={"lr": 0.5}), resume, AddGroup()], **SPARES)
+        for resume in (Resume(alike=True), Resume(rewind=True))
+    ),
 )
 def add_group(subject: Subject, case: Program) -> None:
     """`add_param_group` trains and saves the new parameters under their names. Refuses a non-dict (`AssertionError`)

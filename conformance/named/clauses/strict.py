@@ -85,7 +85,7 @@ def stateless(subject: Subject, case: Program) -> None:
     Program(optimizer="MasterWeights", params=[Param(dtype="bfloat16")], precision=True, ops=[Step(), Resume()]),
     Program(optimizer="NAdam", params=[Param(dtype="float16")], precision=True, ops=[Step(2), Resume()]),
     # A count that bfloat16 cannot hold.
-    Program(optimizer="NAdam", params=[Param(dtype="bfloat16")], precision=True, ops=[Step(257), Resume()]),
+    Program(params=[Param(dtype="bfloat16")], precision=True, ops=[Step(257), Resume()]),
     Program(optimizer="Containers", precision=True, ops=[Step(2), Resume(again=True)]),
     Program(optimizer="SparseMomentum", precision=True, ops=[Step(2), Resume()]),
 )

@@ -8,7 +8,7 @@ import torch
 from ...case import index
 from ...compare import expect
 from ...ownership import owned
-from ..cases import Op, State
+from ..cases import Op, Program, State
 from .training import Step
 
 if TYPE_CHECKING:
@@ -22,9 +22,13 @@ class InitState(Op):
     owner = "named.init-state.pure"
     without_gradient: int = index()
     twice: bool = owned("named.init-state.pure", False)
+    first: bool = owned("named.init-state.pure", False)  # before any step
+
+    def phase(self, case: Program) -> int:
+        return -self.first
 
     def ready(self, state: State) -> bool:
-        return not state.wrapped.sparse and state.case.optimizer != "LBFGS"
+        return not state.wrapped.sparse and state.case.optimizer != "LBFGS" and not (self.first and state.steps)
 
     def change(self, state: State) -> None:
         state.over = not self._trains_the_same(state)

@@ -72,6 +72,7 @@ class Resume(Load):
     rewind: bool = owned(_RESUME, False)  # into the same optimizer
     reorder: bool = owned(_RESUME, False)  # the new one gets parameters and groups in another order
     defaults: bool = owned(_RESUME, False)  # it keeps its default options, some of which are integers
+    alike: bool = owned(_RESUME, False)  # it is built as the first one was
     shuffle: bool = owned(_RESUME, False)  # the checkpoint is in another order
     freeze: bool = owned(_RESUME, False)  # the parameters are frozen during the load
     clear: bool = owned(_RESUME, False)  # they have no gradients then
@@ -94,7 +95,8 @@ class Resume(Load):
         wanting_a_new_one = self.reorder or self.defaults or self.regrown or self.primed or self.before_scheduler
         filled = [bool(names) for names in state.groups]
         return not (
-            (self.rewind and wanting_a_new_one)
+            (self.rewind and (wanting_a_new_one or self.alike))
+            or (self.alike and self.defaults)
             or (self.rewind and self.again and not self.in_place)  # training would change a checkpoint that it shares
             or (self.direct and (self.cpu or (self.rewind and (self.in_place or self.again))))
             or (self.reorder and state.scheduler)  # a scheduler knows the groups by position
@@ -105,6 +107,10 @@ class Resume(Load):
                 self.by_alias and not any(p.alias is not None and p.name in state.with_state for p in state.case.params)
             )
         ) and (not state.with_state or super().ready(state))
+
+    def change(self, state: State) -> None:
+        super().change(state)
+        state.rebuilt &= not self.alike
 
     def run(self, twins: "Twins") -> None:
         before = self.transfer(twins)
@@ -128,7 +134,12 @@ class Resume(Load):
         if self.again:
             twins.load()
         if self.restarts:
-            twins.restart(self.reorder, self.defaults, self.regrown, not self.before_scheduler)
+            twins.restart(
+                "same" if self.alike else "defaults" * self.defaults,
+                self.reorder,
+                self.regrown,
+                not self.before_scheduler,
+            )
         if self.primed:
             self._prime(twins)
         elif not (self.direct and self.rewind):  # or the checkpoint may be a view of what strays

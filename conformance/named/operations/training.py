@@ -30,6 +30,7 @@ class Step(Op):
     closure: str = owned("named.step", "", by_value=True)
 
     def change(self, state: State) -> None:
+        state.steps += self.times
         if state.wrapped.stateful and self.closure != "raising":
             skipped = state.names(self.skip) if self.closure in ("", "none") else []
             state.with_state |= state.trainable.difference(skipped)
