@@ -109,7 +109,9 @@ class Cover:
             kinds = [kind for kind in design.operations if row[kind.__name__]]
             kinds += [kind for kind in kinds if order == (kind.__name__,) * 2]
             ops = [design.operation(kind, row, self.details) for kind in self.details.sample(kinds, len(kinds))]
-            case = dataclasses.replace(case, ops=self._sequence(case, ops, order))  # type: ignore[call-arg]
+            ops = self._sequence(case, ops, order)
+            # All of it once more, so that each operation also comes between two of another.
+            case = dataclasses.replace(case, ops=ops * (1 + (len(ops) < 9 and self.details.random() < 0.3)))  # type: ignore[call-arg]
         return case.effective()
 
     def _sequence(self, case: Case, ops: list[Operation], order: tuple[str, ...]) -> list[Operation]:

@@ -92,6 +92,7 @@ def _features(algorithm: str) -> dict[str, Any]:
         "Weight_gradients": Feature(DENSE, "functional.step"),
         "Weight_view": Feature(("", "strided", "transposed", "graph"), "functional.step"),
         **dict.fromkeys(("Weight_transposed", "Weight_from_zero", "Weight_plain_tensor", "flat", "in_tuples"), _BOTH),
+        "Edit_replaces": _BOTH,
         "Steps_times": Feature((0, 6, 70), costly=1),
         "complex": Feature(("", Among("complex64", "complex128")), _COMPLEX, "Weight_dtype"),
         "conjugate": Feature(("", "conjugate"), _COMPLEX, "Weight_view"),
@@ -146,6 +147,7 @@ _CONSTRAINTS: list[Any] = [
     *excludes("flat", "Weight_transposed"),
     lambda complex, Weight_dtype: not complex or Weight_dtype == "float32",
     lambda complex, Weight_gradients: not complex or Weight_gradients not in ("nan", "inf"),
+    lambda HalveRate, lr_shape, lr_vector: not HalveRate or lr_shape is not None or lr_vector,
     requires("conjugate", "complex"),
     *excludes("conjugate", "Weight_view"),
     requires("Steps_omit", "Steps_by_param"),
@@ -194,7 +196,7 @@ def _read(case: Trajectory) -> Iterator[tuple[str, Any]]:
 
 def _design(algorithm: str) -> Design:
     features = _features(algorithm)
-    operations = [ops.Steps, ops.Edit, ops.Rival, ops.Miscount, ops.BuildEmpty, ops.BuildInvalid]
+    operations = [ops.Steps, ops.Edit, ops.HalveRate, ops.Rival, ops.Miscount, ops.BuildEmpty, ops.BuildInvalid]
     return Design(
         kinds=(Trajectory, Weight),
         features=features,

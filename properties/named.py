@@ -35,7 +35,7 @@ _SETUP: dict[str, Any] = {
         *("Adam", Among("AMSGrad", "AdamW"), "SGD", Among("Momentum", "Nesterov"), "Adagrad", "Rprop"),
         Among("Adamax", "Adadelta", "RMSprop", "CenteredRMSprop", "RAdam"),
         *(_WITH_SCALARS, Among("Adafactor", "Muon"), "SparseAdam", "SparseMomentum"),
-        *("PlainNumbers", "Factored", "PerAxis", Among("MasterWeights", "Containers")),
+        *("PlainNumbers", "Factored", "PerAxis", "Bookkeeping", Among("MasterWeights", "Containers")),
     ),
     "count": Feature((4, 1, 2, 12), costly=1),
     "names": list(_NAMES),
@@ -68,7 +68,7 @@ _FEATURES: dict[str, Any] = {
     **dict.fromkeys(("in_tuple", "in_generator", "listed_twice", "live_groups", "stateless", "precision"), _BOTH),
     **dict.fromkeys(("identity", "atomic_loads", "atomic_adds"), _BOTH),
     "Step_times": (0, Among(3, 6)),
-    "Step_skip": ([], Among([0], [1], [1, 2])),
+    "Step_skip": ([], Among([0], [1], [1, 2]), list(range(12))),
     "Step_scale": (None, 0.0, 1e25),
     "Step_closure": ("", *training.CLOSURES),
     "Schedule_kind": ("", "lambda", "cosine", "one-cycle", "swa"),
@@ -84,7 +84,9 @@ _FEATURES: dict[str, Any] = {
     "LoadDamaged_flaw": ("", *refusals.MISMATCHES),
     "LoadReshaped_how": ("", *refusals.RESHAPES),
     "LoadUnmatched_kind": ("", *refusals.STRANGERS),
-    **dict.fromkeys(("LoadTooEarly_stepped", "LoadTooEarly_looked_at", "LoadAhead_looked_at"), _BOTH),
+    **dict.fromkeys(
+        ("LoadTooEarly_stepped", "LoadTooEarly_looked_at", "LoadAhead_looked_at", "LoadAhead_damaged"), _BOTH
+    ),
     "LoadAhead_overwritten": Feature(_BOTH, "named.load.missing-state"),
     **dict.fromkeys(("InitState_twice", "InitState_first", "StepHooks_raising", "CheckpointHooks_raising"), _BOTH),
     "ZeroGrad_arguments": protocol.CLEARINGS,
@@ -136,6 +138,7 @@ _CONSTRAINTS: list[Any] = [
     *excludes("in_tuple", "in_generator"),
     requires("listed_twice", "tied"),
     requires("Resume_by_alias", "tied"),
+    requires("LoadBothNames", "tied"),
     *excludes(
         "passing", "names", "tied", "Param_plain_tensor", "confusable", when="module".__eq__
     ),  # a ParameterDict's
@@ -349,7 +352,7 @@ def designs(settings: Settings) -> list[Design]:
             "named.tied": 30,
             "named.load.atomic": 30,
         },
-        explored=5,
+        explored=6,
         density=0.12,
     )
     # Each case takes a tenth of a second on every rank, so these meet the set-up only.

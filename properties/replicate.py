@@ -71,11 +71,14 @@ _FEATURES: dict[str, Any] = {
     "Block_sharded": Feature(_BOTH, costly=1),
     "dtype": ("float32", "float64", "bfloat16", "float16"),
     "scale": (None, Among(1e-12, 1e-3), Among(1e4, 1e12)),
-    **dict.fromkeys(("autocast", "apart", "siblings", "optimizer_first"), _BOTH),
+    **dict.fromkeys(("autocast", "apart", "subclass", "siblings", "optimizer_first"), _BOTH),
     "sharded_late": Feature(_BOTH, costly=1),
     "bucket_cap_mb": (None, Among(1e-5, 1e-4)),
     **dict.fromkeys(("gradient_as_bucket_view", "static_graph", "find_unused_parameters"), _ON),
     "init_sync": _OFF,
+    "slightly": ("", "signs", "last"),
+    "skip_all_reduce_unused_params": _ON,
+    "own_replica": Feature(_BOTH, path="Block_own_replica"),
     "broadcast_buffers": (None, False, True),
     "groups": ("", Among("world", "mesh"), "alone", "all-but-first"),
     "pairs": Feature(("", Among("halves", "alternate", "mesh-columns", "mesh-rows")), path="groups", costly=1),
@@ -90,7 +93,7 @@ _FEATURES: dict[str, Any] = {
     "Train_times": Feature((0, Among(3, 12)), costly=1),
     "Train_before": ("", *passes.CLEARINGS),
     "Train_forwards": (0, Among(2, 3)),
-    **dict.fromkeys(("Train_in_eval", "Train_interrupted", "Train_toggled"), _BOTH),
+    **dict.fromkeys(("Train_in_eval", "Train_probed", "Train_interrupted", "Train_toggled"), _BOTH),
     "Train_alternating": _BOTH,
     "Accumulate_times": Feature((0, 2), "replicate.accumulate"),
     "Accumulate_before": Feature(("", "keep", "zero"), "replicate.accumulate"),
@@ -117,6 +120,13 @@ _CONSTRAINTS: list[Any] = [
     requires("never_used", "static_graph"),
     *(requires(name, "Block_ignored") for name in ("ignored_in", "ignore_list", "own_buffers")),
     lambda ignored_in, ignore_list: not ignored_in or ignore_list in ("", "beside"),
+    requires("slightly", "apart"),
+    lambda skip_all_reduce_unused_params, Block_used: not skip_all_reduce_unused_params or Block_used == "never",
+    *excludes("skip_all_reduce_unused_params", "CommHook", "WeightHook", "Change_kind", "Block_tied"),
+    *excludes(
+        "own_replica", "siblings", "Change_kind", "WeightHook", "static_graph", "ignore_list", "Abandon", "Train_probed"
+    ),
+    *excludes("Train_probed", "static_graph", "Block_sharded", "Block_checkpointed"),
     requires("sharded_late", "Block_sharded"),
     requires("optimizer_first", "optimizer"),
     *(
@@ -239,6 +249,7 @@ def _build(row: Row, details: random.Random) -> Training:
         blocks.append({name: plain.pop(name) for name in ("ignored", "tied", "used", "checkpointed") if name in plain})
     if row["ignore_list"] == "beside":
         blocks.append({"ignored": True})
+    blocks += [{"ignored": True, "own_replica": True}] * row["own_replica"]
     found: list[Block] = []
     for block in details.sample(blocks, len(blocks)):
         found += [Block(block.get("kind", "linear"), dtype=block.get("dtype"))] * ("tied" in block) + [Block(**block)]

@@ -11,7 +11,7 @@ from ..compare import tolerance
 from ..compare.closeness import Closeness, widen
 from ..subject import Subject, trusted
 from .cases import SPARSE, Trajectory, Weight
-from .operations import Edit, Steps
+from .operations import Edit, HalveRate, Steps
 
 Gradients = list[Tensor | None]
 
@@ -26,9 +26,11 @@ class Course:
         self.subject, self.case = subject, case
         self._absent: list[set[int]] = []
         self._edits: list[int] = []  # the number of steps before each
+        self._halvings: list[int] = []
         for op in case.ops:
             self._absent += [op.absent(case)] * op.times if isinstance(op, Steps) else []
             self._edits += [len(self._absent)] * isinstance(op, Edit)
+            self._halvings += [len(self._absent)] * isinstance(op, HalveRate)
         self._algorithm = getattr(torch.optim, case.algorithm)
         self._options = {key: value for key, value in case.keywords().items() if key not in _KERNEL_OPTIONS}
         self.start = [
@@ -102,6 +104,7 @@ class Course:
         optimizer = self._algorithm(params, **options, foreach=False)
         course = []
         for step, row in enumerate(gradients):
+            optimizer.param_groups[0]["lr"] *= 0.5 ** self._halvings.count(step)
             for index, (param, gradient) in enumerate(zip(params, row, strict=True)):
                 for _ in range(self._edits.count(step)):
                     param.mul_(0.5)

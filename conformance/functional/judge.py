@@ -38,7 +38,7 @@ class Run:
     def __init__(self, subject: Subject, case: Trajectory) -> None:
         if not case.weights:
             raise Inapplicable("the case has no parameters")
-        self.case, self.order = case, random.Random(case.seed)
+        self.case, self.order, self.lr = case, random.Random(case.seed), case.lr or 0.0
         with trusted():
             self.course = Course(subject, case)
         self.found: list[list[Tensor]] = []
@@ -113,7 +113,7 @@ class Run:
                     gradient.detach().mul_(-3)
 
     def conclude(self) -> None:
-        if self.case.lr_shape is not None and (lr := self.side["lr"]) != lr.new_tensor(self.case.lr):
+        if self.case.lr_shape is not None and (lr := self.side["lr"]) != lr.new_tensor(self.lr):
             raise Mismatch(f"the caller's tensor lr has become {lr.item()}")
         expect.same(
             "the dtypes", [param.dtype for param in self.side["params"]], [one.dtype for one in self.course.start]

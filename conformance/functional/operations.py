@@ -66,9 +66,26 @@ class Edit(Op):
     """The weights are changed from outside, as by a load or a constraint."""
 
     owner = "functional.step"
+    replaces: bool = owned("functional.step", False)  # their memory
 
     def run(self, run: "Run") -> None:
-        run.side.run("for param in params: param.detach().mul_(0.5)")
+        run.side.run(
+            f"for param in params: {'param.data = param.data * 0.5' if self.replaces else 'param.data.mul_(0.5)'}"
+        )
+
+
+@dataclass(frozen=True)
+class HalveRate(Op):
+    """In place, which is how a scheduler changes a tensor `lr`."""
+
+    owner = "functional.step"
+
+    def possible(self, case: Trajectory) -> bool:
+        return case.lr_shape is not None and case.lr is not None
+
+    def run(self, run: "Run") -> None:
+        run.side.run("lr.mul_(0.5)")
+        run.lr /= 2
 
 
 @dataclass(frozen=True)

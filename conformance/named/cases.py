@@ -163,6 +163,9 @@ class Fsdp(Case):
     nested: bool = False
     sharded_state: bool = False
     original_params: bool = False
+    groups: bool = False  # one for each parameter, in another order than the model's
+    primed: bool = owned("named.init-state", False)
+    hooks: bool = owned("named.protocol", False)
 
 
 @dataclass(frozen=True)

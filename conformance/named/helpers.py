@@ -2,6 +2,7 @@
 
 import io
 import random
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -121,7 +122,8 @@ def through_a_file(checkpoint: Checkpoint, map_location: str | None = None) -> C
 
 def cloned(value: Any, change: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     if isinstance(value, Mapping):
-        return {key: cloned(item, change) for key, item in value.items()}
+        items = {key: cloned(item, change) for key, item in value.items()}
+        return type(value)(items) if isinstance(value, Counter | OrderedDict) else items
     if type(value) in (list, tuple):
         return type(value)(cloned(item, change) for item in value)
     return change(value.detach()) if isinstance(value, Tensor) else value

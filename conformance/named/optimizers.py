@@ -1,5 +1,6 @@
 """The optimizers that get wrapped: those of `torch.optim`, and some whose state is unusual."""
 
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,16 +104,41 @@ class PerAxis(_Custom):
 
 
 class Containers(_Custom):
-    """Keeps a growing list, a dict, a tuple, a string and None."""
+    """Keeps a growing list, three kinds of dict, a tuple, a string and None."""
 
     def create(self, param: Tensor) -> dict[str, Any]:
-        return {"history": [], "by_kind": {"seen": 0}, "pair": (0, 0.0), "mode": "", "nothing": None}
+        dicts = {"by_kind": {"seen": 0}, "counts": Counter(), "recent": OrderedDict(a=0, b=1)}
+        return {"history": [], **dicts, "pair": (0, 0.0), "mode": "", "nothing": None}
 
     def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
         state["history"].append(grad.double() / 3)
         state["by_kind"]["seen"] += 1
+        state["counts"][state["mode"]] += 1
+        state["recent"].move_to_end("a")
         state.update(pair=(state["pair"][0] + 1, 0.5), mode=state["mode"] + "x")
         return (sum(state["history"]) / (len(state["mode"]) + state["pair"][0])).to(grad.dtype)
+
+
+class Bookkeeping(_Custom):
+    """Prepares each group itself, counts its steps there, and has an option that None turns off."""
+
+    def __init__(self, params: Any, lr: float = 0.1, limit: float | None = 0.25) -> None:
+        optim.Optimizer.__init__(self, params, {"lr": lr, "limit": limit, "differentiable": False})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group({"steps": 0, **param_group})
+
+    def _update(self) -> None:
+        for group in self.param_groups:
+            group["steps"] += 1
+        super()._update()
+
+    def create(self, param: Tensor) -> dict[str, Any]:
+        return {"average": torch.zeros_like(param)}
+
+    def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
+        steps, limit = max(group["steps"] for group in self.param_groups), self.defaults["limit"]
+        return state["average"].lerp_(grad if limit is None else grad.clamp(-limit, limit), 0.5) / steps
 
 
 @dataclass(frozen=True)
@@ -193,6 +219,7 @@ WRAPPED = {
     ),
     "PlainNumbers": Wrapped(PlainNumbers),
     "Factored": Wrapped(Factored, real_only=True),
+    "Bookkeeping": Wrapped(Bookkeeping, base={"limit": None}, real_only=True),
     "PerAxis": Wrapped(PerAxis, real_only=True),
     "MasterWeights": Wrapped(MasterWeights, own_dtypes=True, foreign_state=True, real_only=True),
     "Containers": Wrapped(Containers, own_dtypes=True, foreign_state=True, real_only=True),

@@ -13,7 +13,7 @@ BUFFERED = ("buffers", "batch-norm", "constant", "sync-batch-norm")
 SPARSE = ("sparse-embedding", "sparse-bag")
 OPTIONS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph", "find_unused_parameters", "init_sync"),
-    *("broadcast_buffers", "forward_sync_buffers"),
+    *("broadcast_buffers", "forward_sync_buffers", "skip_all_reduce_unused_params"),
 )
 _GRADIENTS, _COMPOSE, _OPTIONS = "replicate.gradients", "replicate.compose", "replicate.options"
 
@@ -35,6 +35,7 @@ class Block:
     checkpointed: str = owned(_COMPOSE, "", by_value=True)  # "reentrant" or "plain"
     used: str = owned(lambda case, _: "replicate.unused" if case.find_unused_parameters else _OPTIONS, "always")
     ignored: bool = owned("replicate.ignored", False)
+    own_replica: bool = owned("replicate.ignored", False)  # it is ignored, and replicated by itself
     sharded: bool = owned("replicate.fully-shard", False)
 
 
@@ -64,16 +65,19 @@ class Training(Case):
     autocast: bool = owned(_GRADIENTS, False)
     # Without `apart`, ranks start from equal weights. Buffers and ignored blocks always start apart.
     apart: bool = owned("replicate.broadcast", False)
+    slightly: str = owned("replicate.broadcast", "")  # apart only in their "signs", or in their "last" elements
     init_sync: bool | None = owned("replicate.broadcast", None)
     bucket_cap_mb: float | None = owned(_OPTIONS, None)
     gradient_as_bucket_view: bool | None = owned(_OPTIONS, None)
     static_graph: bool | None = owned(_OPTIONS, None)
     find_unused_parameters: bool | None = owned("replicate.unused", None)
+    skip_all_reduce_unused_params: bool | None = owned("replicate.unused", None)
     broadcast_buffers: bool | None = owned("replicate.buffers", None)
     forward_sync_buffers: bool | None = owned("replicate.buffers", None)
     groups: str = owned("replicate.groups", "")  # a key of side.GROUPINGS
     arguments: str = owned("replicate.in-place", "", by_value=True)  # a key of model.ARGUMENTS
     output: str = owned("replicate.in-place", "", by_value=True)  # a key of model.OUTPUTS
+    subclass: bool = owned("replicate.in-place", False)  # with special methods of its own
     siblings: bool = owned(_COMPOSE, False)  # each block is replicated, and not the root
     compiled: str = owned(_COMPOSE, "", by_value=True)  # "outside" or "inside" of `replicate`
     optimizer: str = owned("replicate.training", "")
@@ -105,9 +109,12 @@ class Training(Case):
         for block in self.blocks:
             may_rest = self.find_unused_parameters or (self.static_graph and block.used == "never")
             alike = bool(blocks) and (blocks[-1].kind, blocks[-1].dtype) == (block.kind, block.dtype)
+            block = replace(block, own_replica=block.own_replica and block.ignored)
             blocks.append(replace(block, used=block.used if may_rest else "always", tied=block.tied * alike))
         unused: dict[str, Any] = {"optimizer_first": self.optimizer_first and bool(self.optimizer)}
         unused |= {} if any(block.ignored for block in blocks) else {"ignored_in": "", "ignore_list": ""}
+        unused |= {} if self.find_unused_parameters else {"skip_all_reduce_unused_params": None}
+        unused |= {} if self.apart else {"slightly": ""}
         unused |= {} if any(block.sharded for block in blocks) else {"sharded_late": False}
         return replace(self, blocks=blocks, ops=possible(self.ops, self.start()), **unused)
 

@@ -13,16 +13,32 @@ from .model import Model
 COMM_HOOKS = ("maximum", "local", "new-tensor", "by-gradient")
 
 
-def comm_hook(kind: str, group: Any = None) -> Callable[..., Any]:
-    """None depends on how the gradients are cut into buckets, and only "mean" gives the mean."""
+def comm_hook(kind: str, log: list[Any], group: Any = None) -> Callable[..., Any]:
+    """None depends on how the gradients are cut into buckets, and only "mean" gives the mean.
+
+    A bucket need offer only `buffer`. Whatever more it offers must make sense, or that goes into `log`.
+    """
+    indices: set[int] = set()
+
+    def examine(bucket: dist.GradBucket) -> None:
+        if hasattr(bucket, "index") and hasattr(bucket, "is_last"):
+            log.extend(["an index came twice, or no bucket was the last"] * (bucket.index() in indices))
+            indices.clear() if bucket.is_last() else indices.add(bucket.index())
+        if hasattr(bucket, "parameters") and not bucket.buffer().is_sparse:
+            sizes = sum(
+                param.numel() * (1 + (param.is_complex() > bucket.buffer().is_complex()))
+                for param in bucket.parameters()
+            )
+            log.extend(["a bucket's parameters are not those of its buffer"] * (sizes != bucket.buffer().numel()))
 
     def reduced(tensor: Tensor, operation: Any) -> torch.futures.Future[Tensor]:
         return dist.all_reduce(tensor, operation, group, async_op=True).get_future().then(lambda done: done.value()[0])
 
     def hook(state: list[int], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         state.append(bucket.buffer().numel())
+        examine(bucket)
         if kind in ("local", "by-gradient"):
-            # A bucket need offer only `buffer`. If it has `gradients`, they are views of that.
+            # If it has `gradients`, they are views of that.
             for piece in bucket.gradients() if kind != "local" and hasattr(bucket, "gradients") else [bucket.buffer()]:
                 piece.mul_(0.5)
             done: torch.futures.Future[Tensor] = torch.futures.Future()

@@ -123,6 +123,17 @@ class Model(nn.Module):
         return self.kept.pop("output") if self.output == "nothing" else OUTPUTS[self.output][1](output)
 
 
+class Special(Model):
+    """A class with its own `__call__`, whose instances are false."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.seen.append("its own __call__")
+        return super().__call__(*args, **kwargs)
+
+    def __len__(self) -> int:
+        return 0
+
+
 def name_of(index: int) -> str:
     """One block's name starts another's (b1, b10), to expose matching by prefix."""
     return f"b1{'0' * index}"
@@ -148,7 +159,7 @@ def source(case: Training) -> list[str]:
             f"model.checkpointed[{name!r}] = {block.checkpointed!r}": block.checkpointed,
         }
         later += [line for line, applies in lines.items() if applies]
-    first = f"model = Model({', '.join([repr(case.output)] * bool(case.output) + blocks)}).to(device)"
+    first = f"model = {'Special' if case.subclass else 'Model'}({', '.join([repr(case.output)] * bool(case.output) + blocks)}).to(device)"
     return [first, *[f"cast(model, torch.{case.dtype})"] * (case.dtype != "float32"), *later]
 
 
@@ -173,6 +184,13 @@ def fill(subject: Subject, module: nn.Module, *seed: object) -> None:
     for name, buffer in module.named_buffers():
         if buffer.is_floating_point():
             buffer.copy_(subject.random(buffer.shape, buffer.dtype, name, *seed, subject.rank).abs())
+
+
+@torch.no_grad()
+def set_apart(model: nn.Module, rank: int, how: str) -> None:
+    for param in model.parameters():
+        if rank and param.numel():
+            (param if how == "signs" else param[(-1,) * param.dim()]).neg_()
 
 
 @torch.no_grad()

@@ -58,6 +58,7 @@ class Train(Pass):
 
     before: str = owned(_GRADIENTS, "", by_value=True)
     interrupted: bool = owned(_GRADIENTS, False)  # by a no_grad forward before the backward
+    probed: bool = owned(_GRADIENTS, False)  # by torch.autograd.grad before the backward
     forwards: int = owned("replicate.compose", 1)
     toggled: bool = owned(_ACCUMULATE, False)  # sync is switched between forward and backward
     alternating: bool = owned(_ACCUMULATE, False)  # and from each forward to the next, of which there are at least two
@@ -90,6 +91,9 @@ class Train(Pass):
         side.switch(self.syncs ^ self.toggled)
         loss = " + ".join(f"loss({name})" for name in names)
         loss = f"(({loss}) * {side.case.scale})" if side.case.scale != 1 else f"({loss})" if len(names) > 1 else loss
+        if self.probed:
+            side.run("trained = [param for param in model.parameters() if param.requires_grad]")
+            side.run(f"torch.autograd.grad({loss}, trained, retain_graph=True, allow_unused=True)")
         side.run(f"{loss}.backward()")
         side.record(side["output"])
         if self.syncs:

@@ -105,7 +105,9 @@ class Side(Scope):
     def build(self) -> None:
         case = self.case
         self.run("\n".join(model.source(case)))
-        self.run(f"fill(model, {case.seed}, {'rank' if case.apart else self.peers[0]})")
+        self.run(f"fill(model, {case.seed}, {'rank' if case.apart and not case.slightly else self.peers[0]})")
+        if case.slightly:
+            self.run(f"set_apart(model, rank - {self.peers[0]}, {case.slightly!r})")
         for path in self._marked("ignored"):
             self.run(f"fill({path}, rank)")
         for path in self._marked("sharded"):
@@ -131,7 +133,7 @@ class Side(Scope):
             self.run(listing)
         for value in ("True", "None") if case.bad_option and self.shown else ():
             self.refusal(
-                call("replicate", "model", **options, **{case.bad_option: value}),
+                call("replicate", "model", **options | {"ignored_modules": "model.children()", case.bad_option: value}),
                 f"{case.bad_option}={value}",
                 TypeError,
             )
@@ -139,6 +141,8 @@ class Side(Scope):
             _torch_private.forget_compilations()
             if case.compiled == "inside":
                 self.run("model.compile(backend=as_captured)")
+        for path in self._marked("own_replica"):
+            self.run(f"model.routes[{path.removeprefix('model.')!r}] = replicate({path})")
         applied = call("replicate", "block" if case.siblings else "model", **options)
         self.run(f"replicated = {f'EachApart(model, lambda block: {applied})' if case.siblings else applied}")
         if case.compiled == "outside":

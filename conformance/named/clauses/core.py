@@ -48,6 +48,7 @@ _RESUMPTIONS: list[dict[str, Any]] = [
     ),
     *(Program(optimizer=name, ops=[Step(closure=how)]) for how in CLOSURES for name in ("Adam", "PlainNumbers")),
     Program(optimizer="LBFGS", params=[Param(name) for name in "mbzak"], ops=[Step(closure="keyword"), ReadState()]),
+    Program(optimizer="Bookkeeping", ops=[Step(), Step(skip=[0, 1]), Step()]),
 )
 def step(subject: Subject, case: Program) -> None:
     """Updates exactly as the wrapped optimizer does alone. Returns the closure's value. `state` is keyed by

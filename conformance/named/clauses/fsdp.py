@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from ...clause import clause
 from ...compare import expect
 from ...subject import Subject, trusted
-from ...transcript import Scope
+from ...transcript import Scope, call
 from ..cases import Fsdp
 from ..layout import is_other, require_usual
 
@@ -21,7 +21,8 @@ def _scope(subject: Subject, case: Fsdp, shown: bool) -> Scope:
     wrap = functools.partial(FullyShardedDataParallel, device_id=subject.device)
     names = {"torch": torch, "nn": nn, "FSDP": FullyShardedDataParallel, "StateDictType": StateDictType, "wrap": wrap}
     return Scope(
-        names | {"batch": batch, "device": subject.device, "NamedOptimizer": subject.impl.NamedOptimizer}, shown
+        names | {"log": [], "batch": batch, "device": subject.device, "NamedOptimizer": subject.impl.NamedOptimizer},
+        shown,
     )
 
 
@@ -35,10 +36,23 @@ def _build(side: Scope, case: Fsdp, lr: float) -> None:
     side.run(f"model = wrap(model{option})", "in FSDP")
     if case.sharded_state:
         side.run("FSDP.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)")
+    each = f"[{{'params': [p], 'lr': {lr} * n}} for n, p in enumerate(model.parameters(), 1)][::-1]"
     if side.shown:
-        side.run(f"optimizer = NamedOptimizer(model.named_parameters(), torch.optim.Adam, module=model, lr={lr})")
+        named = call(
+            "NamedOptimizer",
+            "model.named_parameters()",
+            "torch.optim.Adam",
+            each * case.groups,
+            module="model",
+            lr=str(lr),
+        )
+        side.run(f"optimizer = {named}")
     else:
-        side.run(f"optimizer = torch.optim.Adam(model.parameters(), lr={lr})")
+        side.run(f"optimizer = torch.optim.Adam({each if case.groups else 'model.parameters()'}, lr={lr})")
+    if case.hooks and side.shown:
+        side.run("optimizer.register_state_dict_post_hook(lambda o, c: log.append('saved'))")
+        side.run("optimizer.register_load_state_dict_pre_hook(lambda o, c: log.append('loading'))")
+        side.run("optimizer.register_load_state_dict_post_hook(lambda o: log.append('loaded'))")
 
 
 def _train(side: Scope, *steps: int) -> None:
@@ -54,6 +68,8 @@ def _train(side: Scope, *steps: int) -> None:
     Fsdp(nested=True),
     Fsdp(sharded_state=True),
     Fsdp(sharded_state=True, original_params=True),
+    Fsdp(nested=True, groups=True),
+    Fsdp(primed=True, hooks=True),
     on_ranks=True,
 )
 def fsdp_resume(subject: Subject, case: Fsdp) -> None:
@@ -70,7 +86,7 @@ def fsdp_resume(subject: Subject, case: Fsdp) -> None:
     checkpoint = theirs["checkpoint"]
     saved = None if is_other(subject, checkpoint) else expect.snapshot(checkpoint["state"])
     _build(theirs, case, lr=0.7)
-    _train(theirs, 9)
+    theirs.run("optimizer.init_state()") if case.primed else _train(theirs, 9)
     theirs.run("for param, weight in zip(model.parameters(), weights): param.data.copy_(weight.data)")
     theirs.run("optimizer.load_state_dict(checkpoint)")
     _train(theirs, 3, 4)
@@ -78,6 +94,7 @@ def fsdp_resume(subject: Subject, case: Fsdp) -> None:
         "the weights after resuming",
         *(side.read("[p.detach() for p in model.parameters()]") for side in (theirs, judge)),
     )
+    expect.same("the calls of the hooks", theirs["log"], ["saved", "loading", "loaded"] * case.hooks)
     require_usual(subject, checkpoint)
     expect.same("state_dict()['state']", saved, expected)
     names = [name for group in checkpoint["param_groups"] for name in group["params"]]

@@ -11,6 +11,7 @@ from ..operations import (
     Copy,
     InitState,
     LoadAhead,
+    LoadBothNames,
     LoadDamaged,
     LoadReshaped,
     LoadTooEarly,
@@ -175,6 +176,7 @@ def scheduler_order(subject: Subject, case: Program) -> None:
         Program(params=_TIED, ops=[Step(), resume])
         for resume in (Resume(), Resume(by_alias=True), Resume(reorder=True))
     ),
+    Program(params=_TIED, ops=[Step(), LoadBothNames()]),
 )
 def tied(subject: Subject, case: Program) -> None:
     """A parameter under two names is stepped once, and its state loads under either name."""
@@ -221,7 +223,7 @@ def missing_state(subject: Subject, case: Program) -> None:
     ),
     *(
         Program(atomic_loads=True, ops=[Step(), op], **TWO_GROUPS)
-        for op in (LoadReshaped(target=-1), LoadTooEarly(), LoadAhead(1))
+        for op in (LoadReshaped(target=-1), LoadTooEarly(), LoadAhead(1, damaged=True))
     ),
 )
 def atomic(subject: Subject, case: Program) -> None:

@@ -4,7 +4,7 @@ from .groups import AddGroup, AddInvalid, BuildInvalid, ReadGroups, SetOption
 from .initial_state import InitState
 from .loading import Exchange, LoadPartial, Resume, Save
 from .protocol import CheckpointHooks, Copy, ReadDefaults, ScaledSteps, StepHooks, ZeroGrad
-from .refusals import LoadAhead, LoadDamaged, LoadReshaped, LoadTooEarly, LoadUnmatched
+from .refusals import LoadAhead, LoadBothNames, LoadDamaged, LoadReshaped, LoadTooEarly, LoadUnmatched
 from .training import BuildAnother, Freeze, Look, ReadState, Schedule, Step
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Freeze",
     "InitState",
     "LoadAhead",
+    "LoadBothNames",
     "LoadDamaged",
     "LoadPartial",
     "LoadReshaped",

@@ -36,7 +36,9 @@ class InitState(Op):
 
     def _trains_the_same(self, state: State) -> bool:
         has_eps = all(param.dtype != "float16" for param in state.case.params)
-        return (state.wrapped.in_registry and has_eps) or state.trainable <= state.with_state
+        return (state.wrapped.in_registry and has_eps) or (
+            state.trainable <= state.with_state and state.case.optimizer != "Bookkeeping"
+        )
 
     def run(self, twins: "Twins") -> None:
         theirs, state = twins.theirs, twins.state

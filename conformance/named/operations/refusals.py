@@ -16,6 +16,7 @@ from ...errors import Inapplicable
 from ...ownership import owned
 from ..cases import State
 from ..helpers import Checkpoint
+from ..layout import goes_unread
 from .loading import Load
 from .training import Look
 
@@ -171,6 +172,7 @@ class LoadAhead(Refusal):
     restarts = True
     target: int = index()
     looked_at: bool = owned("named.load.missing-state", False)
+    damaged: bool = owned("named.load.missing-state", False)  # a damaged one comes first
     overwritten: bool = owned("named.load.in-place", False)  # the checkpoint, afterwards
 
     def ready(self, state: State) -> bool:
@@ -183,6 +185,9 @@ class LoadAhead(Refusal):
         twins.stray(twins.state.with_state - {name})
         if self.looked_at:
             Look().run(twins)
+        if self.damaged and not goes_unread(twins.subject, twins.theirs["checkpoint"]):
+            twins.theirs.run("other = cloned(checkpoint); other['param_groups'][-1]['stranger'] = 1")
+            self.must_refuse(twins, "a checkpoint with an extra option", "other", ValueError)
         if twins.refuses_load(f"a checkpoint with state for {name!r}, which has none here,", "checkpoint"):
             twins.stray([name])
             twins.load()
@@ -238,6 +243,28 @@ class LoadUnmatched(Refusal):
             f"{groups}[{filled[0]}]['params'].sort()",
             "split": f"{groups}.append({{**{group}, 'params': [{group}['params'].pop()]}})",
         }[self.kind]
+
+
+@dataclass(frozen=True)
+class LoadBothNames(Refusal):
+    """The groups list a tied parameter under both of its names, as PyTorch's do. That loads, or draws a complaint."""
+
+    owner = "named.tied"
+
+    def ready(self, state: State) -> bool:
+        return any(param.alias is not None and param.name in state.with_state for param in state.case.params)
+
+    def run(self, twins: "Twins") -> None:
+        other, refused = twins.save_to_edit(), []
+        for at, group in enumerate(other["param_groups"]):
+            pairs = (pair for pair in twins.theirs.aliases.items() if set(pair) & set(group["params"]))
+            twins.theirs.run(f"other['param_groups'][{at}]['params'] = {sorted(set(group['params']).union(*pairs))}")
+        matching = twins.theirs["cloned"](other)
+        if _complaints(lambda: refused.append(twins.refuses_load("both names", "other"))) or refused[0]:
+            twins.load()
+        else:
+            twins.expect_loaded(matching)
+        twins.compare_loaded()
 
 
 def _complaints(action: Callable[[], object]) -> set[str]:
