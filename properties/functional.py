@@ -133,6 +133,10 @@ _CONSTRAINTS: list[Any] = [
     ),
     # Decay feeds the weights back into the gradients. Over many steps that can be chaotic, and no tolerance holds.
     lambda Steps_times, options_weight_decay: Steps_times < 70 or not options_weight_decay,
+    # A weight that comes back to exactly 0 would leave 0 / 0.
+    lambda options_eps, options_weight_decay, Weight_from_zero: (
+        options_eps != 0 or not (options_weight_decay and Weight_from_zero)
+    ),
     lambda options_etas, Weight_gradients: Weight_gradients != "nan",
     lambda default_lr, lr, lr_shape: not default_lr or (lr == 0.1 and lr_shape is None),
     lambda lr_vector, lr_shape: not lr_vector or lr_shape is None,

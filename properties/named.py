@@ -203,7 +203,7 @@ _CONSTRAINTS: list[Any] = [
         optimizer not in ("PlainNumbers", "MasterWeights") or LoadDamaged_flaw not in refusals.MISMATCHES[6:]
     ),
     *excludes("optimizer", "Exchange", when=lambda name: not WRAPPED[name].differentiable),
-    *excludes("precision", "Exchange", "CheckpointHooks"),
+    *excludes("precision", "Exchange", "CheckpointHooks", "InitState_first"),
     *excludes("Exchange", "tied", "confusable", "Schedule"),
     lambda LoadAhead, count, spare, Param_frozen: not LoadAhead or count - spare - Param_frozen > 1,
     lambda LoadReshaped_how, count, Param_shape: (

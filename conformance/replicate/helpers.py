@@ -13,23 +13,23 @@ from .model import Model
 COMM_HOOKS = ("maximum", "local", "new-tensor", "by-gradient")
 
 
-def comm_hook(kind: str, log: list[Any], group: Any = None) -> Callable[..., Any]:
+def comm_hook(kind: str, oddities: list[str], group: Any = None) -> Callable[..., Any]:
     """None depends on how the gradients are cut into buckets, and only "mean" gives the mean.
 
-    A bucket need offer only `buffer`. Whatever more it offers must make sense, or that goes into `log`.
+    A bucket need offer only `buffer`. Whatever more it offers must make sense, or that goes into `oddities`.
     """
     indices: set[int] = set()
 
     def examine(bucket: dist.GradBucket) -> None:
         if hasattr(bucket, "index") and hasattr(bucket, "is_last"):
-            log.extend(["an index came twice, or no bucket was the last"] * (bucket.index() in indices))
+            oddities.extend(["an index came twice, or no bucket was the last"] * (bucket.index() in indices))
             indices.clear() if bucket.is_last() else indices.add(bucket.index())
         if hasattr(bucket, "parameters") and not bucket.buffer().is_sparse:
             sizes = sum(
                 param.numel() * (1 + (param.is_complex() > bucket.buffer().is_complex()))
                 for param in bucket.parameters()
             )
-            log.extend(["a bucket's parameters are not those of its buffer"] * (sizes != bucket.buffer().numel()))
+            oddities.extend(["a bucket's parameters are not those of its buffer"] * (sizes != bucket.buffer().numel()))
 
     def reduced(tensor: Tensor, operation: Any) -> torch.futures.Future[Tensor]:
         return dist.all_reduce(tensor, operation, group, async_op=True).get_future().then(lambda done: done.value()[0])

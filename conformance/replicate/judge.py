@@ -68,6 +68,9 @@ def _compare(theirs: Side, ddp: Side) -> None:
 def _compare_buckets(theirs: Side, ddp: Side) -> None:
     """`sizes` is the state of a communication hook."""
     found, expected = theirs["sizes"], ddp["sizes"]
+    # Siblings share the hook, and DDP's first step under `static_graph` gives all buckets one index.
+    if not ddp["oddities"] and not ddp.case.siblings:
+        expect.same("what was odd about the buckets", theirs["oddities"], [])
     if theirs.names.get("counting"):
         if found and expected and min(expected) < max(expected):
             expect.that(min(found) < max(expected), f"bucket_cap_mb had no effect: the buckets held {found} numbers")

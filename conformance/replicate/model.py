@@ -13,6 +13,7 @@ from .._torch_private import tree_leaves
 from ..compare.gathering import assign
 from ..errors import Interruption
 from ..subject import Subject
+from ..transcript import call
 from .cases import Training
 from .layers import LAYERS, WIDTH, Moment, applied
 
@@ -159,7 +160,8 @@ def source(case: Training) -> list[str]:
             f"model.checkpointed[{name!r}] = {block.checkpointed!r}": block.checkpointed,
         }
         later += [line for line, applies in lines.items() if applies]
-    first = f"model = {'Special' if case.subclass else 'Model'}({', '.join([repr(case.output)] * bool(case.output) + blocks)}).to(device)"
+    built = call("Special" if case.subclass else "Model", repr(case.output) * bool(case.output), *blocks)
+    first = f"model = {built}.to(device)"
     return [first, *[f"cast(model, torch.{case.dtype})"] * (case.dtype != "float32"), *later]
 
 

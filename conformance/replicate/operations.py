@@ -79,7 +79,7 @@ class CommHook(Op):
         return 0 if self.late else -2
 
     def run(self, side: "Side") -> None:
-        arguments = f"sizes, {call('comm_hook', repr(self.kind), '[]' if side.case.siblings else 'log', side.group)}"
+        arguments = f"sizes, {call('comm_hook', repr(self.kind), 'oddities', side.group)}"
         if not self.late:
             return side.run(f"replicated.register_comm_hook({arguments})")
         side.run("register = replicated.register_comm_hook")  # not to have it is no refusal

@@ -74,7 +74,7 @@ class Side(Scope):
     def __init__(self, subject: Subject, case: Training, judge: "Side | None" = None) -> None:
         self.subject, self.case, self.judge, self.state = subject, case, judge, case.start()
         self.peers, self._group = _grouping(subject, case)
-        own = {"rank": subject.rank, "device": subject.device, "log": [], "sizes": [], **self._group}
+        own = {"rank": subject.rank, "device": subject.device, "log": [], "sizes": [], "oddities": [], **self._group}
         own |= {"fill": partial(model.fill, subject), "batch": partial(model.batch, subject, case.seed, subject.rank)}
         own["replicate"] = subject.impl.replicate if judge else PlainDdp
         super().__init__({**_NAMES, **own}, shown=judge is not None)
