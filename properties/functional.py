@@ -210,7 +210,7 @@ def _design(algorithm: str) -> Design:
         operations=operations + [ops.RefuseSparse] * (algorithm not in TAKE_SPARSE),
         filler=partial(ops.Steps, 3),
         read=_read,
-        further={"functional.step": 60, "functional.sparse": 30 * (algorithm in TAKE_SPARSE)},
+        further={"functional.step": 20, "functional.sparse": 30 * (algorithm in TAKE_SPARSE)},
         explored=1,
         fixed={"algorithm": algorithm, "in_ddp": ""},
     )

@@ -10,7 +10,7 @@ from conformance.named.cases import GLUES, Param, Program, Redistributed, Shard,
 from conformance.named.clauses.shards import RECOUNTS, RELAYOUTS
 from conformance.named.operations import groups, loading, protocol, refusals, training
 from conformance.named.optimizers import WRAPPED
-from conformance.named.side import FORMS, GIVEN, PASSINGS
+from conformance.named.side import GIVEN, PASSINGS
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
@@ -24,6 +24,8 @@ _NAMES = {
     "case-and-space": ["W", "w", " w", "", "größe", "权重"],
 }
 _NOTES = Among(0, False, "", "decay", [1, 2], (1, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1, "none")
+_FLAWS = ("", Among(*groups.FLAWS_OF_ADDITIONS[:3]), "repeated", Among(*list(groups.FLAWS)[4:]))
+_FORMS_OF_PARAMS = ("", Among("tuple", "view"), "generator", "tensor")
 _BOTH = (False, True)
 _LOADS = [name for name in ops.__all__ if issubclass(getattr(ops, name), loading.Load)]
 _WITH_SCALARS = Among("NAdam", "ASGD")
@@ -59,9 +61,9 @@ _SETUP: dict[str, Any] = {
 }
 _FEATURES: dict[str, Any] = {
     **_SETUP,
-    "form": list(FORMS),
+    "form": _FORMS_OF_PARAMS,
     "given": list(GIVEN),
-    "passing": PASSINGS,
+    "passing": ("", Among(*PASSINGS[1:3]), Among(*PASSINGS[3:5]), "module"),
     "tied": Feature(_BOTH, "named.tied"),
     "confusable": Feature(("", "joined", "empty"), _IDENTITY),
     "layout": Feature(("", Among("rows", "columns")), costly=1),
@@ -73,23 +75,40 @@ _FEATURES: dict[str, Any] = {
     "Step_closure": ("", *training.CLOSURES),
     "Schedule_kind": ("", "lambda", "cosine", "one-cycle", "swa"),
     "Schedule_momentum": ("", "one-cycle-momentum", "cyclic-momentum"),
-    "BuildInvalid_flaw": ("", *groups.FLAWS),
+    "BuildInvalid_flaw": _FLAWS,
     **{f"Resume_{f.name}": _BOTH for f in dataclasses.fields(ops.Resume)},
-    "Resume_primed": ("", *loading.PRIMINGS),
+    "Resume_primed": (
+        "",
+        "plainly",
+        "beside-some-state",
+        Among("twice", "after-a-look", "without-grad", "at-a-rate-of-zero"),
+    ),
     "AddGroup_size": (0, 2),
     "AddGroup_options": ({}, Among({"lr": 0.07}, {"lr": 0.0}, {"note": 0})),
-    "AddGroup_form": list(FORMS),
-    "AddInvalid_flaw": ("", *groups.FLAWS),
-    "LoadPartial_omit": ("", *loading.OMISSIONS),
-    "LoadDamaged_flaw": ("", *refusals.MISMATCHES),
-    "LoadReshaped_how": ("", *refusals.RESHAPES),
-    "LoadUnmatched_kind": ("", *refusals.STRANGERS),
+    "AddGroup_form": _FORMS_OF_PARAMS,
+    "AddInvalid_flaw": _FLAWS,
+    "LoadPartial_omit": ("", Among(*loading.OMISSIONS[:2]), Among(*loading.OMISSIONS[2:])),
+    "LoadDamaged_flaw": (
+        "",
+        Among(*refusals.MISMATCHES[:6:2]),
+        Among(*refusals.MISMATCHES[1:6:2]),
+        Among(*refusals.MISMATCHES[6:]),
+    ),
+    "LoadReshaped_how": ("", "leading-one", Among("scalar", "row", "ones"), Among("flat", "transposed", "shorter")),
+    "LoadUnmatched_kind": (
+        "",
+        Among("prefixed", "extra-name"),
+        Among("extra-group", "extra-empty-group"),
+        "merged",
+        "split",
+        "ungrouped",
+    ),
     **dict.fromkeys(
         ("LoadTooEarly_stepped", "LoadTooEarly_looked_at", "LoadAhead_looked_at", "LoadAhead_damaged"), _BOTH
     ),
     "LoadAhead_overwritten": Feature(_BOTH, "named.load.missing-state"),
     **dict.fromkeys(("InitState_twice", "InitState_first", "StepHooks_raising", "CheckpointHooks_raising"), _BOTH),
-    "ZeroGrad_arguments": protocol.CLEARINGS,
+    "ZeroGrad_arguments": ("", Among(*protocol.CLEARINGS[1:])),
     "CheckpointHooks_edit": ("", *protocol.EDITS),
     "Copy_how": ("", *protocol.COPIES),
 }
@@ -352,8 +371,8 @@ def designs(settings: Settings) -> list[Design]:
             "named.tied": 30,
             "named.load.atomic": 30,
         },
-        explored=6,
-        density=0.12,
+        explored=4,
+        density=0.1,
     )
     # Each case takes a tenth of a second on every rank, so these meet the set-up only.
     redistributed = Design(

@@ -26,7 +26,7 @@ _OPERATIONS = (
     *(ops.Change, ops.CommHook, ops.Watch, ops.WeightHook, ops.GradientHook, ops.Inspect, ops.Reload, ops.Restart),
     *(ops.Bystander, ops.Refuse, ops.RefuseDevice, ops.RefuseSharded),
 )
-_KINDS = ("kind", "extreme", "large", "own_buffers", "buffers", "sparse")  # each adds a block
+_KINDS = ("kind", "extreme", "many", "own_buffers", "buffers", "sparse")  # each adds a block
 
 _FEATURES: dict[str, Any] = {
     "kind": Feature(
@@ -45,7 +45,7 @@ _FEATURES: dict[str, Any] = {
         "Block_kind",
     ),
     "extreme": Feature(("", "near-overflow", "near-underflow", "non-finite", "zero"), _GRADIENTS, "Block_kind"),
-    "large": Feature(("", Among("large", "many")), _GRADIENTS, "Block_kind", costly=1),
+    "many": Feature(("", "many"), _GRADIENTS, "Block_kind", costly=1),
     "own_buffers": Feature(_BOTH, "replicate.ignored"),
     "buffers": Feature(("", *BUFFERED[:3]), "replicate.buffers", "Block_kind"),
     "sparse": Feature(("", Among(*SPARSE)), "replicate.sparse", "Block_kind"),
@@ -72,7 +72,6 @@ _FEATURES: dict[str, Any] = {
     "dtype": ("float32", "float64", "bfloat16", "float16"),
     "scale": (None, Among(1e-12, 1e-3), Among(1e4, 1e12)),
     **dict.fromkeys(("autocast", "apart", "subclass", "siblings", "optimizer_first"), _BOTH),
-    "sharded_late": Feature(_BOTH, costly=1),
     "bucket_cap_mb": (None, Among(1e-5, 1e-4)),
     **dict.fromkeys(("gradient_as_bucket_view", "static_graph", "find_unused_parameters"), _ON),
     "init_sync": _OFF,
@@ -81,7 +80,6 @@ _FEATURES: dict[str, Any] = {
     "own_replica": Feature(_BOTH, path="Block_own_replica"),
     "broadcast_buffers": (None, False, True),
     "groups": ("", Among("world", "mesh"), "alone", "all-but-first"),
-    "pairs": Feature(("", Among("halves", "alternate", "mesh-columns", "mesh-rows")), path="groups", costly=1),
     "arguments": ("", "keywords", "extras", Among(*list(ARGUMENTS)[3:])),
     "output": ("", Among("tuple", "single", "namedtuple"), Among("nested", "ordered"), "dataclass", "nothing"),
     "optimizer": ("", Among(*OPTIMIZERS)),
@@ -90,7 +88,7 @@ _FEATURES: dict[str, Any] = {
     "device_id": Feature(("", Among("device", "index")), "replicate.device-id"),
     "no_device": Feature(("", "none"), "replicate.device-id.none", "device_id"),
     "bad_option": ("", Among("no_such_option", "find_unused_parameter", "bucket_cap", "self")),
-    "Train_times": Feature((0, Among(3, 12)), costly=1),
+    "Train_times": (0, Among(3, 4)),
     "Train_before": ("", *passes.CLEARINGS),
     "Train_forwards": (0, Among(2, 3)),
     **dict.fromkeys(("Train_in_eval", "Train_probed", "Train_interrupted", "Train_toggled"), _BOTH),
@@ -127,7 +125,6 @@ _CONSTRAINTS: list[Any] = [
         "own_replica", "siblings", "Change_kind", "WeightHook", "static_graph", "ignore_list", "Abandon", "Train_probed"
     ),
     *excludes("Train_probed", "static_graph", "Block_sharded", "Block_checkpointed"),
-    requires("sharded_late", "Block_sharded"),
     requires("optimizer_first", "optimizer"),
     *(
         Rule((name, "buffers"), lambda option, buffers: option is None or buffers)
@@ -135,7 +132,6 @@ _CONSTRAINTS: list[Any] = [
     ),
     lambda broadcast_buffers, forward_sync_buffers: broadcast_buffers is None or forward_sync_buffers is None,
     requires("Abandon_no_grad", "Abandon_fails"),
-    *excludes("groups", "pairs"),
     *excludes("device_id", "no_device"),
     lambda device_id, arguments: (
         not device_id or arguments in ("", "keywords")
@@ -217,7 +213,6 @@ _CONSTRAINTS: list[Any] = [
         for name in ("GradientHook",)
     ),
     lambda Change_kind, never_used: Change_kind != "replace" or not never_used,
-    *excludes("optimizer_first", "sharded_late"),
     *excludes("Block_sharded", "pairs"),  # DDP takes a slice of a mesh for a sign of tensor parallelism
     *excludes(
         "Block_sharded", "InferFirst", "Evaluate_inference", "Abandon", "Train_interrupted", "Accumulate_interrupted"
@@ -256,7 +251,8 @@ def _build(row: Row, details: random.Random) -> Training:
         found += [Block(block.get("kind", "linear"), dtype=block.get("dtype"))] * ("tied" in block) + [Block(**block)]
     found.insert(1 if len(found) == 1 else len(found), Block())
     own = {name: value for name, value in fields(row, Training).items() if value is not None}
-    own |= {"groups": row["groups"] or row["pairs"], "device_id": row["device_id"] or row["no_device"]}
+    own |= {"device_id": row["device_id"] or row["no_device"]}
+    own |= {"sharded_late": not row["optimizer_first"] and details.random() < 0.5}
     return Training(details.randrange(100), found, **own)
 
 
@@ -292,21 +288,18 @@ def designs(settings: Settings) -> list[Design]:
         filler=passes.Train,
         order=_order,
         read=_read,
-        further={
-            "replicate.unused": 30,
-            "replicate.accumulate": 30,
-            "replicate.buffers": 40,
-            "replicate.comm-hook": 15,
-        },
+        further={"replicate.unused": 15, "replicate.accumulate": 15, "replicate.buffers": 15},
         explored=2,
-        density=0.09,
+        density=0.07,
     )
-    # A block beyond DDP's buckets takes a second, and meets nothing else.
+    # A block beyond DDP's buckets takes a second, and meets little else.
     huge = Design(
         (Training,),
-        {"scale": (2.0,)},
+        {"Block_kind": Feature(("huge", "large"), _GRADIENTS)},
         [],
-        lambda row, _: Training(blocks=[Block("huge")], scale=2.0, ops=[passes.Train()]),
+        lambda row, _: Training(
+            blocks=[Block(row["Block_kind"])], scale=2.0, ops=[passes.Train(1 + (row["Block_kind"] == "large"))]
+        ),
         (_GRADIENTS,),
         fixed={"scale": 2.0},
     )

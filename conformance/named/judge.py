@@ -88,7 +88,7 @@ class Twins:
 
     def save_to_edit(self) -> Checkpoint:
         """Also makes `other`, a checkpoint with other values. That needs the usual layout."""
-        self.save()
+        self.theirs.run("checkpoint = cloned(optimizer.state_dict())")
         require_usual(self.subject, self.theirs["checkpoint"])
         self.theirs.run("other = with_other_values(checkpoint)")
         return self.theirs["other"]

@@ -22,4 +22,4 @@ def observe(impl: Any, replicated: Any, model: nn.Module) -> Observation:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return whole(tensor).detach().clone()
+    return whole(tensor.detach()).clone()

@@ -180,7 +180,8 @@ class Side(Scope):
 
     def forward(self, sync: bool, *part: int, fails: bool = False) -> str:
         """The source of a call."""
-        self._weigh()
+        if not self.state.started:
+            self._weigh()
         step = len(self.records) + 1
         x = call("batch", *map(str, (step, *part))) + ".cpu()" * (self.case.device_id in ("device", "index"))
         at = call("Moment", "rank", str(step), sync="False" * (not sync), fails="True" * fails)
@@ -197,7 +198,11 @@ class Side(Scope):
         called = self.model if self.case.siblings else self["replicated"]
         parameters = observe(self.subject.impl if self.judge else None, called, self.model)
         buffers = expect.snapshot(dict(self.model.named_buffers()))
-        self.records.append(Record(expect.snapshot(output), parameters, buffers, expect.snapshot(self._mass)))
+        self.records.append(
+            Record(
+                expect.snapshot(output), parameters, buffers, {name: mass.clone() for name, mass in self._mass.items()}
+            )
+        )
 
     def update(self) -> None:
         """An optimizer gets the judge's gradients, once its own are recorded. So the weights stay bit-equal."""

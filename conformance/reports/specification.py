@@ -24,7 +24,7 @@ _PARTS = {
 The judge is the wrapped optimizer alone, never interrupted. After a load, core checks read options through
 `state_dict()` and do not change them. They use at most one empty group, and no state of another dtype than its
 parameter. A scheduler's own options are `initial_lr`, `max_lr`, `min_lr`, `base_momentum`, `max_momentum` and `swa_lr`.
-A warning may come through `warnings` or `logging`.
+A warning may come through `warnings` or `logging`. On an accelerator, saved state is on the device of the live state.
 
 An optimizer whose checkpoints have another layout fails the clauses that read or edit one: `named.save.format`,
 `named.tied`, `named.fsdp.resume`, `named.shards.*`, and of `named.load.*` `partial`, `mismatch`, `shape`, `atomic`,

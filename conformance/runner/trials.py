@@ -16,7 +16,7 @@ def trials(
 ) -> Iterator[tuple[Trial, bool]]:
     """Each with whether it is pinned. Those that fit no world size are counted in `outcome`.
 
-    Cases take turns at the world sizes. Outside `quick`, a pinned one runs at all of them.
+    Cases take turns at the world sizes, of which the first gets three. Outside `quick`, a pinned one runs at all of them.
     """
 
     def sizes(case: Case) -> list[int]:
@@ -28,7 +28,10 @@ def trials(
         found = []
         for number, case in numbered:
             fit = sizes(case)
-            found += [Trial(case, size) for at, size in enumerate(fit) if at_all_sizes or at == number % len(fit)]
+            turns = [0, 0, *range(len(fit))]
+            found += [
+                Trial(case, size) for at, size in enumerate(fit) if at_all_sizes or at == turns[number % len(turns)]
+            ]
         return sorted(found, key=lambda trial: trial.world_size)
 
     yield from ((trial, True) for trial in spread(enumerate(clause.pinned), settings.profile != "quick"))

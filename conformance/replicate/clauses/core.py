@@ -42,6 +42,7 @@ _ACCUMULATED: list[Op] = [Accumulate(2), Train(2)]
     Training(ops=[Train(), Train(before="keep"), Train(before="zero"), Evaluate(), Train()]),
     Training(ops=[Train(), Abandon(fails=True), Train()]),
     Training(dtype="float16", blocks=[Block("near-overflow"), Block("non-finite")], ops=THRICE),
+    Training(blocks=[], ops=[Train(14)]),
 )
 def gradients(subject: Subject, case: Training) -> None:
     """Every rank's gradients are plain DDP's, step after step: for any model, mode, dtype, magnitude (finite or not),
