@@ -213,7 +213,6 @@ _CONSTRAINTS: list[Any] = [
         for name in ("GradientHook",)
     ),
     lambda Change_kind, never_used: Change_kind != "replace" or not never_used,
-    *excludes("Block_sharded", "pairs"),  # DDP takes a slice of a mesh for a sign of tensor parallelism
     *excludes(
         "Block_sharded", "InferFirst", "Evaluate_inference", "Abandon", "Train_interrupted", "Accumulate_interrupted"
     ),

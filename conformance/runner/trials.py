@@ -16,7 +16,7 @@ def trials(
 ) -> Iterator[tuple[Trial, bool]]:
     """Each with whether it is pinned. Those that fit no world size are counted in `outcome`.
 
-    Cases take turns at the world sizes, of which the first gets three. Outside `quick`, a pinned one runs at all of them.
+    Cases take turns at the world sizes, three for the first. Outside `quick`, a pinned one runs at all of them.
     """
 
     def sizes(case: Case) -> list[int]:
