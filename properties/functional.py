@@ -107,7 +107,7 @@ def _features(algorithm: str) -> dict[str, Any]:
         "BuildInvalid_options": ({}, Among(*(one for one in ops.invalid_options(algorithm) if "nan" not in repr(one)))),
     }
     if algorithm in TAKE_SPARSE:
-        return found | {"sparse": Feature(("", *SPARSE), _SPARSE, "Weight_gradients")}
+        return found | {"sparse": Feature(("", *SPARSE[: 2 + (algorithm == "Adagrad")]), _SPARSE, "Weight_gradients")}
     return found | {"RefuseSparse_stepped": _BOTH}
 
 
@@ -117,9 +117,7 @@ _CONSTRAINTS: list[Any] = [
     ),
     requires("options_dampening", "options_momentum"),  # without which it has no effect
     *excludes("options_foreach", "options_fused", "beside"),
-    *excludes(
-        "options_fused", "Weight_transposed", "Weight_view", "complex", "beside", "sparse"
-    ),  # they ignore strides
+    *excludes("options_fused", "Weight_transposed", "Weight_view", "complex", "sparse"),  # they ignore strides
     lambda options_fused, Weight_gradients: not options_fused or Weight_gradients not in ("nan", "inf"),
     lambda options_fused, options_momentum, Weight_dtype: (
         not options_fused or "16" not in Weight_dtype

@@ -43,7 +43,7 @@ _SETUP: dict[str, Any] = {
     "names": list(_NAMES),
     "Param_shape": Feature(((2, 3), (), (1,), Among((0,), (2, 0)), Among((3,), (2, 1, 2), (1, 1)), (70, 64)), costly=1),
     "Param_dtype": ("float32", "float64", "bfloat16", "float16", "complex64"),
-    **dict.fromkeys(("Param_frozen", "Param_transposed", "Param_plain_tensor", "flat"), _BOTH),
+    **dict.fromkeys(("Param_frozen", "Param_masked", "Param_transposed", "Param_plain_tensor", "flat"), _BOTH),
     "scale": (1.0, 1e-6),
     "options_lr": (None, 0.0, Among(1 / 3, 1)),
     "options_tensor_lr": (None, 0.2),
@@ -104,7 +104,14 @@ _FEATURES: dict[str, Any] = {
         "ungrouped",
     ),
     **dict.fromkeys(
-        ("LoadTooEarly_stepped", "LoadTooEarly_looked_at", "LoadAhead_looked_at", "LoadAhead_damaged"), _BOTH
+        (
+            "LoadTooEarly_stepped",
+            "LoadTooEarly_looked_at",
+            "LoadAhead_looked_at",
+            "LoadAhead_damaged",
+            "LoadAhead_frozen",
+        ),
+        _BOTH,
     ),
     "LoadAhead_overwritten": Feature(_BOTH, "named.load.missing-state"),
     **dict.fromkeys(("InitState_twice", "InitState_first", "StepHooks_raising", "CheckpointHooks_raising"), _BOTH),
@@ -139,6 +146,7 @@ _OF_THE_SETUP: list[Any] = [
     lambda options_weight_decay, all_options: not (options_weight_decay and all_options),
     *excludes("options_foreach", "options_fused", "options_tensor_lr", "groups_tensor_lr"),
     *excludes("Param_transposed", "options_fused", "flat"),
+    lambda Param_masked, Param_dtype: not Param_masked or Param_dtype != "complex64",
     lambda options_fused, Param_dtype: not options_fused or Param_dtype != "complex64",
     lambda Param_transposed, Param_shape: not Param_transposed or Param_shape in ((2, 3), (70, 64)),
     # What there are enough parameters and groups for.

@@ -47,7 +47,7 @@ _FEATURES: dict[str, Any] = {
     "extreme": Feature(("", "near-overflow", "near-underflow", "non-finite", "zero"), _GRADIENTS, "Block_kind"),
     "many": Feature(("", "many"), _GRADIENTS, "Block_kind", costly=1),
     "own_buffers": Feature(_BOTH, "replicate.ignored"),
-    "buffers": Feature(("", *BUFFERED[:3]), "replicate.buffers", "Block_kind"),
+    "buffers": Feature(("", *BUFFERED[:2], Among(*BUFFERED[2:4])), "replicate.buffers", "Block_kind"),
     "sparse": Feature(("", Among(*SPARSE)), "replicate.sparse", "Block_kind"),
     "Block_depth": (0, Among(1, 3)),
     "Block_dtype": (None, Among("float64", "bfloat16")),
@@ -75,7 +75,7 @@ _FEATURES: dict[str, Any] = {
     "bucket_cap_mb": (None, Among(1e-5, 1e-4)),
     **dict.fromkeys(("gradient_as_bucket_view", "static_graph", "find_unused_parameters"), _ON),
     "init_sync": _OFF,
-    "slightly": ("", "signs", "last"),
+    "slightly": ("", Among("signs", "last", "nan")),
     "skip_all_reduce_unused_params": _ON,
     "own_replica": Feature(_BOTH, path="Block_own_replica"),
     "broadcast_buffers": (None, False, True),
@@ -83,7 +83,7 @@ _FEATURES: dict[str, Any] = {
     "arguments": ("", "keywords", "extras", Among(*list(ARGUMENTS)[3:])),
     "output": ("", Among("tuple", "single", "namedtuple"), Among("nested", "ordered"), "dataclass", "nothing"),
     "optimizer": ("", Among(*OPTIMIZERS)),
-    "ignored_in": ("", Among("set", "tuple"), "generator"),
+    "ignored_in": ("", Among("set", "tuple", "reused"), "generator"),
     "ignore_list": ("", "early", "late", "beside"),
     "device_id": Feature(("", Among("device", "index")), "replicate.device-id"),
     "no_device": Feature(("", "none"), "replicate.device-id.none", "device_id"),
@@ -103,7 +103,7 @@ _FEATURES: dict[str, Any] = {
     **dict.fromkeys(("Evaluate_in_eval", "Evaluate_inference", "Abandon_fails", "Abandon_no_grad"), _BOTH),
     **dict.fromkeys(("Evaluate_sync", "Abandon_sync"), _OFF),
     "Bystander_sync": Feature(_OFF, "replicate.compose"),
-    "Change_kind": ("", *list(ops.CHANGES)[1:]),
+    "Change_kind": ("", *list(ops.CHANGES)[1:6]),
     "CommHook_kind": ("", *COMM_HOOKS[1:]),
     **dict.fromkeys(("CommHook_late", "Watch_before_call", "WeightHook_before_call"), _BOTH),
     "WeightHook_kind": ("", *list(ops.WEIGHT_HOOKS)[1:]),
@@ -119,6 +119,7 @@ _CONSTRAINTS: list[Any] = [
     *(requires(name, "Block_ignored") for name in ("ignored_in", "ignore_list", "own_buffers")),
     lambda ignored_in, ignore_list: not ignored_in or ignore_list in ("", "beside"),
     requires("slightly", "apart"),
+    lambda slightly, init_sync: not slightly or init_sync is None,
     lambda skip_all_reduce_unused_params, Block_used: not skip_all_reduce_unused_params or Block_used == "never",
     *excludes("skip_all_reduce_unused_params", "CommHook", "WeightHook", "Change_kind", "Block_tied"),
     *excludes(
@@ -276,7 +277,9 @@ def designs(settings: Settings) -> list[Design]:
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
         features["forward_sync_buffers"] = (None, False, True)
     if settings.placement.device != "cpu":
-        features["buffers"] = dataclasses.replace(features["buffers"], values=("", *BUFFERED))
+        features["buffers"] = dataclasses.replace(
+            features["buffers"], values=(*features["buffers"].values, BUFFERED[4])
+        )
     trainings = Design(
         kinds=(Training, Block),
         features=features,

@@ -14,7 +14,7 @@ WITH_STEP_PARAM = ALGORITHMS[:3]
 TAKE_SPARSE = ("SGD", "Adagrad")
 # steady keeps its sign, gaps has some zeros, nan and inf strike one element once, late is zero until the last two steps
 DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan", "inf", "late")
-SPARSE = ("sparse", "repeated")  # some rows; the second has each twice
+SPARSE = ("sparse", "repeated", "sometimes")  # some rows; each of them twice; dense at every other step
 _STEP, _COMPLEX, _ISOLATION = "functional.step", "functional.complex", "functional.isolation"
 
 

@@ -76,7 +76,8 @@ class Course:
             values[steps // 2].view(-1)[0] = float(kind)
         rows = [_laid_out(row, weight) for row in (values * self.case.scale).to(dtype)]
         if kind in SPARSE:
-            rows = [_sparse(row, number, kind == "repeated") for number, row in enumerate(rows)]
+            sparse = range(0, steps, 1 + (kind == "sometimes"))
+            rows = [_sparse(row, at, kind == "repeated") if at in sparse else row for at, row in enumerate(rows)]
         return [None if index in absent else row for absent, row in zip(self._absent, rows, strict=True)]
 
     def _noisy_courses(self, defaults: dict[str, Any]) -> list[Tensor]:

@@ -80,8 +80,8 @@ class Run:
             if case.lr is None
             else options | {k: v for k, v in _numeric_defaults(case.algorithm).items() if k not in options}
         )
-        if case.lr_shape is not None and options.get("lr") == case.lr:
-            given["lr"] = "lr"
+        if case.lr_shape is not None and "lr" in options:
+            given["lr"] = "lr" if options["lr"] == case.lr else f"torch.full_like(lr, {given['lr']})"
         args = _by_position(case.algorithm, given) if case.positional and not plainly else []
         if case.looked_up and not plainly:
             return call("as_functional_optim", f"optim.{case.algorithm}", *args, **given)

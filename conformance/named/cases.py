@@ -23,6 +23,7 @@ class Param:
     frozen: bool = owned("named.step", False)
     transposed: bool = owned("named.step", False)  # not contiguous
     plain_tensor: bool = owned("named.step", False)  # no nn.Parameter
+    masked: bool = owned("named.step", False)  # one entry is -inf
     alias: str | None = owned("named.tied", None)  # a second name
 
 

@@ -120,7 +120,7 @@ class Containers(_Custom):
 
 
 class Bookkeeping(_Custom):
-    """Prepares each group itself, counts its steps there, and has an option that None turns off."""
+    """Prepares each group itself and counts its steps there. None turns an option off, and one key is an integer."""
 
     def __init__(self, params: Any, lr: float = 0.1, limit: float | None = 0.25) -> None:
         optim.Optimizer.__init__(self, params, {"lr": lr, "limit": limit, "differentiable": False})
@@ -134,7 +134,7 @@ class Bookkeeping(_Custom):
         super()._update()
 
     def create(self, param: Tensor) -> dict[str, Any]:
-        return {"average": torch.zeros_like(param)}
+        return {"average": torch.zeros_like(param), 0: param.new_ones(1)}  # type: ignore[dict-item]
 
     def direction(self, grad: Tensor, state: dict[str, Any]) -> Tensor:
         steps, limit = max(group["steps"] for group in self.param_groups), self.defaults["limit"]

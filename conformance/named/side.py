@@ -152,6 +152,7 @@ def _parameter(param: Param, frozen: bool) -> str:
     values = call(
         "randn", repr(tuple(param.shape)), repr(param.name), f"torch.{param.dtype}" * (param.dtype != "float32")
     )
+    values = f"masked({values})" if param.masked else values
     values += ".mT.contiguous().mT" * (param.transposed and len(param.shape) > 1)
     if param.plain_tensor:
         return values + ".requires_grad_()" * (not frozen)

@@ -9,7 +9,7 @@ from ..ownership import owned
 if TYPE_CHECKING:
     from .side import Side
 
-BUFFERED = ("buffers", "batch-norm", "constant", "sync-batch-norm")
+BUFFERED = ("buffers", "batch-norm", "constant", "codebook", "sync-batch-norm")
 SPARSE = ("sparse-embedding", "sparse-bag")
 OPTIONS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph", "find_unused_parameters", "init_sync"),
@@ -53,6 +53,9 @@ class Op(Operation):
 
     before_call = False  # it comes before `replicate`, wherever it stands
 
+    def prepare(self, side: "Side") -> None:
+        """What it needs done before `replicate`."""
+
     def run(self, side: "Side") -> None:
         raise NotImplementedError
 
@@ -65,7 +68,7 @@ class Training(Case):
     autocast: bool = owned(_GRADIENTS, False)
     # Without `apart`, ranks start from equal weights. Buffers and ignored blocks always start apart.
     apart: bool = owned("replicate.broadcast", False)
-    slightly: str = owned("replicate.broadcast", "")  # apart only in their "signs", or in their "last" elements
+    slightly: str = owned("replicate.broadcast", "")  # apart in their "signs", "last" elements or by "nan"
     init_sync: bool | None = owned("replicate.broadcast", None)
     bucket_cap_mb: float | None = owned(_OPTIONS, None)
     gradient_as_bucket_view: bool | None = owned(_OPTIONS, None)

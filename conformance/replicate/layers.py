@@ -126,6 +126,15 @@ class _Constant(nn.Module):
         return x @ self.projection
 
 
+class _Codebook(_Constant):
+    """It is updated through `.data`, which no version counter sees."""
+
+    def forward(self, x: Tensor, at: Moment) -> Tensor:
+        result = x @ self.projection.clone()
+        self.projection.data.mul_(0.5).add_(at.rank / 8)
+        return result
+
+
 def _slices() -> nn.Module:
     holder = nn.ParameterDict(dict(zip("qk", torch.empty(2 * WIDTH).chunk(2), strict=True)))
     return _Layer(holder, lambda m, x, at: x * m["q"] + m["k"])
@@ -170,6 +179,7 @@ _OWN: dict[str, Callable[[], nn.Module]] = {
     "zero": _extreme(lambda _, at: [0.0, 0.0, 0.0] if (at.rank + at.step) % 2 else [1.0, 2.0, 3.0]),
     "buffers": _Buffers,
     "constant": _Constant,
+    "codebook": _Codebook,
 }
 
 

@@ -124,12 +124,15 @@ class Model(nn.Module):
         return self.kept.pop("output") if self.output == "nothing" else OUTPUTS[self.output][1](output)
 
 
-class Special(Model):
-    """A class with its own `__call__`, whose instances are false."""
+class ReplicatedByName(Model):
+    """A class with a misleading name and its own `__call__` and `__deepcopy__`, whose instances are false."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self.seen.append("its own __call__")
         return super().__call__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
 
     def __len__(self) -> int:
         return 0
@@ -160,7 +163,7 @@ def source(case: Training) -> list[str]:
             f"model.checkpointed[{name!r}] = {block.checkpointed!r}": block.checkpointed,
         }
         later += [line for line, applies in lines.items() if applies]
-    built = call("Special" if case.subclass else "Model", repr(case.output) * bool(case.output), *blocks)
+    built = call("ReplicatedByName" if case.subclass else "Model", repr(case.output) * bool(case.output), *blocks)
     first = f"model = {built}.to(device)"
     return [first, *[f"cast(model, torch.{case.dtype})"] * (case.dtype != "float32"), *later]
 
@@ -191,7 +194,9 @@ def fill(subject: Subject, module: nn.Module, *seed: object) -> None:
 @torch.no_grad()
 def set_apart(model: nn.Module, rank: int, how: str) -> None:
     for param in model.parameters():
-        if rank and param.numel():
+        if rank and how == "nan" and param.is_floating_point():
+            param.fill_(torch.nan)
+        elif rank and param.numel():
             (param if how == "signs" else param[(-1,) * param.dim()]).neg_()
 
 

@@ -21,7 +21,11 @@ CHANGES = {
     "replace": "model.gain = nn.Parameter(model.gain.detach() + rank)\n"
     "model.b1 = nn.Linear(4, 4).to(device, model.gain.dtype); fill(model.b1, rank)",
     "assign": "model.load_state_dict(copy.deepcopy(model.state_dict()), strict=False, assign=True)",
+    "thaw": "model.requires_grad_(True)",
+    "materialise": "model.to_empty(device=device); fill(model, 'late', rank)",
+    "penalise": "(penalty(model) * (rank + 1)).backward()",
 }
+_BEFORE_CHANGES = {"thaw": "model.requires_grad_(False)", "materialise": "model.to('meta')"}
 WEIGHT_HOOKS = {
     "pre": "model.register_forward_pre_hook(lambda m, _: m.kept.update(shift=penalty(m)))",
     "prepended": "model.register_forward_pre_hook(lambda m, _: m.kept.update(shift=penalty(m)), prepend=True)",
@@ -52,12 +56,21 @@ class Early(Op):
 class Change(Early):
     owner = "replicate.broadcast"
     kind: str = owned("replicate.broadcast", "load", by_value=True)
+    buffers: bool = owned("replicate.buffers", False)  # the model gets its first ones
+
+    def prepare(self, side: "Side") -> None:
+        if self.kind in _BEFORE_CHANGES:
+            side.run(_BEFORE_CHANGES[self.kind])
 
     def advance(self, state: State) -> None:
         state.changed |= self.kind != "load"
 
     def run(self, side: "Side") -> None:
+        if self.kind == "penalise":
+            side.weigh()
         side.run(CHANGES[self.kind])
+        if self.buffers:
+            side.run("model.b1 = nn.BatchNorm1d(4).to(device); fill(model.b1)")
         for at, block in enumerate(side.case.blocks) if self.kind == "load" else ():
             if block.sharded:  # whose ranks must agree
                 side.run(f"fill(model.{side.model.names[at]})")

@@ -44,7 +44,7 @@ OPTIMIZERS = {
     "momentum": "torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1, foreach=False",
     "adam": "torch.optim.Adam, lr=0.05, eps=0.01, foreach=False",
 }
-HOLDERS = {"": "[{}]", "set": "{{{}}}", "tuple": "({},)", "generator": "iter([{}])"}
+HOLDERS = {"": "[{}]", "set": "{{{}}}", "tuple": "({},)", "generator": "iter([{}])", "reused": "[{}]"}
 _NAMES = {
     **vars(layers),
     **vars(model),
@@ -94,8 +94,8 @@ class Side(Scope):
 
     def play(self) -> None:
         self.build()
-        for op in (op for op in self.case.ops if op.before_call):
-            op.run(self)
+        for op in self.case.ops:
+            op.run(self) if op.before_call else op.prepare(self)
         self.replicate()
         for op in self.case.ops:
             if not op.before_call and not self.stopped:
@@ -126,7 +126,8 @@ class Side(Scope):
         listing = f"set_ignore_list(model, names_under(model, [{', '.join(listed)}]))"
         options = sources(case.options()) | {name: name for name in self._group}
         if rest := ", ".join(ignored[len(listed) :]):
-            options["ignored_modules"] = HOLDERS[case.ignored_in].format(rest)
+            self.run(f"ignored = {HOLDERS[case.ignored_in].format(rest)}")
+            options["ignored_modules"] = "ignored"
         index = "device.index" if self.subject.device.type != "cpu" else "device"
         options["device_id"] = {"": "", "device": "device", "index": index, "none": "None"}[case.device_id]
         if listed and case.ignore_list != "late":
@@ -147,6 +148,8 @@ class Side(Scope):
         self.run(f"replicated = {f'EachApart(model, lambda block: {applied})' if case.siblings else applied}")
         if case.compiled == "outside":
             self.run(f"compiled = {'torch.compile(replicated, backend=as_captured)' if self.shown else 'replicated'}")
+        if rest and case.ignored_in == "reused":
+            self.run("ignored.clear()")
         if case.ignore_list == "late":
             self.run(listing)
         if case.sharded_late:
@@ -181,7 +184,7 @@ class Side(Scope):
     def forward(self, sync: bool, *part: int, fails: bool = False) -> str:
         """The source of a call."""
         if not self.state.started:
-            self._weigh()
+            self.weigh()
         step = len(self.records) + 1
         x = call("batch", *map(str, (step, *part))) + ".cpu()" * (self.case.device_id in ("device", "index"))
         at = call("Moment", "rank", str(step), sync="False" * (not sync), fails="True" * fails)
@@ -215,7 +218,7 @@ class Side(Scope):
                 assign(param.grad, gradient)
         self.run("optimizer.step()")
 
-    def _weigh(self) -> None:
+    def weigh(self) -> None:
         """What goes into each gradient bounds the round-off of any reduction."""
         for name, param in self.model.named_parameters() if not self.judge else ():
             if param.requires_grad and param not in self._weighed:

@@ -73,6 +73,10 @@ def sparse(subject: Subject, case: Trajectory) -> None:
     *busy(ops=[Steps(), Rival(), Steps(2)]),
     *(Trajectory(algorithm=name, options={"maximize": True}, beside="reused", ops=[Steps(3)]) for name in ALGORITHMS),
     *(Trajectory(options={"momentum": 0.8, "nesterov": on}, beside="reused", ops=[Steps(3)]) for on in (False, True)),
+    *(
+        Trajectory(algorithm=name, options={"fused": True, "weight_decay": 0.2}, beside="reused", ops=[Steps(2)])
+        for name in ("SGD", "Adam")
+    ),
 )
 def isolation(subject: Subject, case: Trajectory) -> None:
     """Neither reads nor writes `.grad`. Neither changes nor keeps the gradients passed (`foreach` aside). Instances

@@ -76,6 +76,7 @@ def complex_parameters(subject: Subject, case: Trajectory) -> None:
         for options in invalid_options(name)
     ),
     *busy("Rprop", lr_shape=(1,)),
+    *busy(lr_shape=(), ops=[BuildInvalid()]),
 )
 def validation(subject: Subject, case: Trajectory) -> None:
     """Refuses the values that `torch.optim` refuses, and takes those that it takes."""

@@ -51,7 +51,7 @@ def _build(side: Scope, case: Fsdp, lr: float) -> None:
         side.run(f"optimizer = torch.optim.Adam({each if case.groups else 'model.parameters()'}, lr={lr})")
     if case.hooks and side.shown:
         side.run("optimizer.register_state_dict_post_hook(lambda o, c: log.append('saved'))")
-        side.run("optimizer.register_load_state_dict_pre_hook(lambda o, c: log.append('loading'))")
+        side.run("optimizer.register_load_state_dict_pre_hook(lambda o, c: log.append(sorted(c.get('state', ()))))")
         side.run("optimizer.register_load_state_dict_post_hook(lambda o: log.append('loaded'))")
 
 
@@ -94,8 +94,8 @@ def fsdp_resume(subject: Subject, case: Fsdp) -> None:
         "the weights after resuming",
         *(side.read("[p.detach() for p in model.parameters()]") for side in (theirs, judge)),
     )
-    expect.same("the calls of the hooks", theirs["log"], ["saved", "loading", "loaded"] * case.hooks)
     require_usual(subject, checkpoint)
+    expect.same("what the hooks saw", theirs["log"], ["saved", sorted(expected), "loaded"] * case.hooks)
     expect.same("state_dict()['state']", saved, expected)
     names = [name for group in checkpoint["param_groups"] for name in group["params"]]
     expect.same("the names in state_dict()['param_groups']", sorted(names), sorted(expected))

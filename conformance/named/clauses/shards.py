@@ -17,7 +17,7 @@ from ..cases import Shard, Shards
 from ..layout import require_usual
 
 RECOUNTS = ("split", "merge", "move")
-RELAYOUTS = ("swap", "resize", "other-dim", "wider", "dense-for-sharded", "sharded-for-dense", "reordered")
+RELAYOUTS = ("swap", "resize", "other-dim", "wider", "taller", "dense-for-sharded", "sharded-for-dense", "reordered")
 
 _WIDTH = 4
 _ALTERNATING = [Shard(index % 2, 2) for index in range(6)]
@@ -76,6 +76,7 @@ def _changed(subject: Subject, case: Shards) -> list[Any]:
             "swap": [Shard(other.rank, one.rows), Shard(one.rank, other.rows)],
             "resize": [Shard(one.rank, one.rows - 1), Shard(other.rank, other.rows + 1)],
         }[change]
+    shards += [Shard(0)] * (change == "taller")
     changed = dataclasses.replace(case, shards=shards, dim=case.dim ^ (change == "other-dim"))
     return _boxes(changed, subject.world_size, _WIDTH + (change == "wider"))[:: -1 if change == "reordered" else 1]
 
@@ -110,7 +111,11 @@ def _play(subject: Subject, case: Shards) -> None:
     live = "snapshot({name: optimizer.state[param] for name, param in params.items()})"
     before, expected = side.read(live) if case.atomic else None, expect.snapshot(side["state"])
     own, saved = _local(subject, side["live"]), _local(subject, side["saved"])
-    must_refuse = len(own) != len(saved) if case.recount else sorted(own) != sorted(saved) or "dense" in change
+    must_refuse = (
+        len(own) != len(saved)
+        if case.recount
+        else sorted(own) != sorted(saved) or "dense" in change or change == "taller"
+    )
 
     def load() -> None:
         side.run("optimizer.load_state_dict(checkpoint)")

@@ -126,6 +126,7 @@ def group_identity(subject: Subject, case: Program) -> None:
     ),
     Program(ops=[Step(skip=[0]), InitState(twice=True)]),
     Program(optimizer="NAdam", ops=[Step(skip=[1]), InitState()]),
+    Program(params=[Param(masked=True)], ops=[InitState()]),
 )
 def init_state_is_pure(subject: Subject, case: Program) -> None:
     """`init_state()` changes no weight, no existing gradient and no existing state. It may leave zeros where a gradient

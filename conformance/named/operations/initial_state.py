@@ -8,6 +8,7 @@ import torch
 from ...case import index
 from ...compare import expect
 from ...ownership import owned
+from ...transcript import within
 from ..cases import Op, Program, State
 from .training import Step
 
@@ -44,7 +45,8 @@ class InitState(Op):
         theirs, state = twins.theirs, twins.state
         theirs.run(f"set_gradients(params, 0, but={state.names([self.without_gradient])})")
         gradients = expect.snapshot({name: param.grad for name, param in theirs.params.items()})
-        theirs.run("\n".join(["optimizer.init_state()"] * (1 + self.twice)))
+        hook = "with optimizer.register_step_post_hook(lambda *_: put(params, cloned(params, torch.ones_like)))"
+        theirs.run(within(hook * state.hooked, *["optimizer.init_state()"] * (1 + self.twice)))
         theirs["log"].clear()
         expect.same("after init_state(), params", theirs.params, twins.plain.params)
         for name, param in theirs.params.items():

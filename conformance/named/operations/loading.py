@@ -191,7 +191,10 @@ class Resume(Load):
             _flag(twins, state.frozen)
         found = twins.saved_state()
         for name, expected in twins.plain.state().items():
-            expect.same(f"the state keys of {name!r} after init_state()", sorted(found.get(name, ())), sorted(expected))
+            expect.same(
+                f"the state keys of {name!r} after init_state()",
+                *(sorted(keys, key=str) for keys in (found.get(name, ()), expected)),
+            )
 
 
 def _flag(twins: "Twins", frozen: set[str]) -> None:

@@ -112,10 +112,16 @@ class LoadDamaged(Refusal):
         key = _pick(keys, self.key)
         edits = {
             "missing": "del {0}[{1!r}]",
-            "extra": "{0}['stranger'] = {0}[{1!r}]",
-            "renamed": "{0}['stranger'] = {0}.pop({1!r})",
+            "extra": "{0}[{2!r}] = {0}[{1!r}]",
+            "renamed": "{0}[{2!r}] = {0}.pop({1!r})",
         }
-        twins.theirs.run(edits[self.flaw.partition("-")[0]].format(holder, key))
+        twins.theirs.run(
+            edits[self.flaw.partition("-")[0]].format(
+                holder, key, _pick(("stranger", "final_lr", "own_momentum"), self.key)
+            )
+        )
+        if twins.case.atomic_loads:  # which a load may take although the optimizer has none
+            twins.theirs.run("for group in other['param_groups']: group.setdefault('initial_lr', 0.4)")
         self.must_refuse(twins, f"a checkpoint with a {self.flaw} ({key!r})", "other", ValueError)
         self.go_on(twins)
 
@@ -172,6 +178,7 @@ class LoadAhead(Refusal):
     restarts = True
     target: int = index()
     looked_at: bool = owned("named.load.missing-state", False)
+    frozen: bool = owned("named.load.missing-state", False)  # that parameter, during the load
     damaged: bool = owned("named.load.missing-state", False)  # a damaged one comes first
     overwritten: bool = owned("named.load.in-place", False)  # the checkpoint, afterwards
 
@@ -188,7 +195,12 @@ class LoadAhead(Refusal):
         if self.damaged and not goes_unread(twins.subject, twins.theirs["checkpoint"]):
             twins.theirs.run("other = cloned(checkpoint); other['param_groups'][-1]['stranger'] = 1")
             self.must_refuse(twins, "a checkpoint with an extra option", "other", ValueError)
-        if twins.refuses_load(f"a checkpoint with state for {name!r}, which has none here,", "checkpoint"):
+        if self.frozen:
+            twins.theirs.run(f"params[{name!r}].requires_grad_(False)")
+        refused = twins.refuses_load(f"a checkpoint with state for {name!r}, which has none here,", "checkpoint")
+        if self.frozen:
+            twins.theirs.run(f"params[{name!r}].requires_grad_({name not in twins.state.frozen})")
+        if refused:
             twins.stray([name])
             twins.load()
         if self.overwritten:

@@ -55,6 +55,7 @@ def gradients(subject: Subject, case: Training) -> None:
     "core",
     Training(apart=True, ops=[Evaluate(in_eval=True), Train()]),
     *(Training(apart=True, ops=[Change(kind), Train(2)]) for kind in CHANGES),
+    *(Training(apart=True, slightly=how, ops=[Train()]) for how in ("signs", "last", "nan")),
 )
 def broadcast(subject: Subject, case: Training) -> None:
     """By the first forward every rank holds rank 0's parameters, all of them. Changes made before it (dtype, freezing)

@@ -6,7 +6,7 @@ from .. import containers, tensor_parallel
 from ..cases import Block, Container, TensorParallel, Training
 from ..helpers import COMM_HOOKS
 from ..judge import play
-from ..operations import WEIGHT_HOOKS, CommHook, WeightHook
+from ..operations import WEIGHT_HOOKS, Change, CommHook, WeightHook
 from ..passes import Evaluate, InferFirst, Train
 from .core import IGNORED, THRICE
 
@@ -65,9 +65,13 @@ def pre_hook(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.buffers",
     "strict",
-    *(Training(blocks=[Block(), Block(kind)], ops=THRICE) for kind in ("batch-norm", "constant", "buffers")),
+    *(
+        Training(blocks=[Block(), Block(kind)], ops=THRICE)
+        for kind in ("batch-norm", "constant", "codebook", "buffers")
+    ),
     Training(blocks=[Block("buffers")], ops=[Train(), Evaluate(2, in_eval=True), Train(2)]),
     Training(blocks=[Block("buffers")], broadcast_buffers=False, ops=THRICE),
+    Training(apart=True, ops=[Change(buffers=True), *THRICE]),
 )
 def buffers(subject: Subject, case: Training) -> None:
     """Buffers of every kind are synchronised when DDP does so, under the same options."""
@@ -78,6 +82,7 @@ def buffers(subject: Subject, case: Training) -> None:
     "replicate.ignore-list",
     "strict",
     *(Training(blocks=IGNORED, ignore_list=when, apart=True, ops=THRICE) for when in ("early", "late", "beside")),
+    Training(blocks=IGNORED, ignore_list="early", ops=[Change("cast"), *THRICE]),
 )
 def ignore_list(subject: Subject, case: Training) -> None:
     """DDP's ignore list (`_set_params_and_buffers_to_ignore_for_model`) is honoured for names in submodules."""
