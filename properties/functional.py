@@ -150,6 +150,11 @@ _CONSTRAINTS: list[Any] = [
     lambda complex, Weight_dtype: not complex or Weight_dtype == "float32",
     lambda complex, Weight_gradients: not complex or Weight_gradients not in ("nan", "inf"),
     lambda HalveRate, lr_shape, lr_vector: not HalveRate or lr_shape is not None or lr_vector,
+    # Fused SGD raises where only some parameters have momentum yet.
+    *(
+        Rule(("options_fused", "options_momentum", name), lambda *on: not all(on))
+        for name in ("Steps_omit", "Steps_none")
+    ),
     requires("conjugate", "complex"),
     *excludes("conjugate", "Weight_view"),
     requires("Steps_omit", "Steps_by_param"),

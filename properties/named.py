@@ -199,8 +199,11 @@ _CONSTRAINTS: list[Any] = [
     *(
         Rule((load, "Schedule", "live_groups"), lambda on, scheduled, live: live or not (on and scheduled))
         for load in _LOADS
+        if load != "Resume"
     ),
-    requires("Resume_before_scheduler", "live_groups"),
+    lambda Resume, Schedule, live_groups, Resume_before_scheduler: (
+        live_groups or Resume_before_scheduler or not (Resume and Schedule)
+    ),
     # What an operation acts on.
     requires("AddGroup", "spare"),
     lambda AddGroup_size, count: not AddGroup_size or count > 2,

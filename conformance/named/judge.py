@@ -121,15 +121,19 @@ class Twins:
         self.theirs.run(f"step_elsewhere(optimizer, params, {names})", "other state, and the same weights")
         self.theirs["log"].clear()
 
-    def load(self, name: str = "checkpoint") -> None:
+    def load(self, name: str = "checkpoint", comment: str = "") -> None:
         self.loads += 1
-        self.theirs.run(f"optimizer.load_state_dict({name})")
+        self.theirs.run(f"optimizer.load_state_dict({name})", comment)
 
     def refuses_load(self, what: str, name: str, *named: type[Exception]) -> bool:
         """Where the case demands it, a refusal must change nothing. Its type is then for other cases to check."""
         if not self.case.atomic_loads:
-            return expect.refused(what, lambda: self.load(name), *named)
-        return self.raises_and_changes_nothing("a refused load", lambda: self.load(name))
+            return expect.refused(
+                what, lambda: self.load(name, "must be refused" if named else "may be refused"), *named
+            )
+        return self.raises_and_changes_nothing(
+            "a refused load", lambda: self.load(name, "must be refused" if named else "may be refused")
+        )
 
     def raises_and_changes_nothing(self, what: str, action: Any) -> bool:
         before = self.theirs.read("snapshot(optimizer.state_dict())")

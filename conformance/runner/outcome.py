@@ -81,12 +81,14 @@ class Outcome:
             gravest, *self.further = sorted(findings, key=lambda finding: causes.gravity(finding.failure, self.id))
             self.failure, self.witness, self.failing = gravest.failure, gravest.witness, gravest.cases
 
-    def adopt(self, finding: Finding) -> None:
+    def adopt(self, finding: Finding) -> bool:
         """Take over what another clause met, unless this one has that cause already."""
-        if all(causes.name(own.failure) != causes.name(finding.failure) for own in self.findings):
-            first_kind = self.first_kind
-            self.conclude([*self.findings, finding])
-            self.first_kind = first_kind or self.first_kind
+        if any(causes.name(own.failure) == causes.name(finding.failure) for own in self.findings):
+            return False
+        first_kind = self.first_kind
+        self.conclude([*self.findings, finding])
+        self.first_kind = first_kind or self.first_kind
+        return True
 
     def count(self, trial: Trial, result: Evidence | Failure) -> None:
         self.cases += 1

@@ -125,8 +125,8 @@ class Run:
         """In the order of the clauses, so that the result does not depend on which job came first."""
         for outcome in [self.outcomes[clause.id] for clause in self.clauses if clause.id in self.outcomes]:
             for finding in outcome.passed_on:
-                self.outcomes.setdefault(finding.owner, Outcome(finding.owner)).adopt(finding)
-                self._print_progress(finding.owner)
+                if self.outcomes.setdefault(finding.owner, Outcome(finding.owner)).adopt(finding):
+                    self._print_progress(finding.owner)
 
     def _print_progress(self, id: str) -> None:
         terminal.print_progress(self._entry(catalogue.CLAUSES[id]), len(self.outcomes), len(self.clauses))

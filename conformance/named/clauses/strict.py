@@ -159,7 +159,7 @@ def protocol(subject: Subject, case: Program) -> None:
     "named.load.scheduler-order",
     "strict",
     *(
-        Program(live_groups=True, ops=[schedule, Step(2), Resume(before_scheduler=True)], **TWO_GROUPS)
+        Program(ops=[schedule, Step(2), Resume(before_scheduler=True)], **TWO_GROUPS)
         for schedule in (Schedule(), Schedule("one-cycle"), Schedule("swa"), Schedule(momentum="cyclic-momentum"))
     ),
 )

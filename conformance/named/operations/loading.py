@@ -43,6 +43,7 @@ class Load(Op):
     """What all operations share that load a checkpoint."""
 
     restarts = False
+    looked_at = False  # the new optimizer's state, before the load
 
     def ready(self, state: State) -> bool:
         # A new eager optimizer would have state for more parameters than the checkpoint.
@@ -61,7 +62,8 @@ class Load(Op):
         state.loaded = True
         state.rebuilt |= self.restarts
         state.hooked &= not self.restarts
-        state.looked_at = set() if self.restarts else state.looked_at
+        if self.restarts:
+            state.looked_at = set(state.grouped if self.looked_at else ())
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,14 @@ class Resume(Load):
             )
         ) and (not state.with_state or super().ready(state))
 
+    def needs(self, state: State) -> set[str]:
+        """A load before the scheduler is checked even where `param_groups` is dead after one."""
+        return super().needs(state) - ({"live_groups"} if self.before_scheduler else set())
+
     def change(self, state: State) -> None:
         super().change(state)
         state.rebuilt &= not self.alike
+        state.looked_at |= set(state.grouped if self.primed == "after-a-look" else ())
 
     def run(self, twins: "Twins") -> None:
         before = self.transfer(twins)
