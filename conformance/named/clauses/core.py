@@ -138,6 +138,7 @@ def resume(subject: Subject, case: Program) -> None:
         Program(ops=[Step(), SetOption(options={"lr": 0.5}), resume, AddGroup()], **SPARES)
         for resume in (Resume(alike=True), Resume(rewind=True))
     ),
+    Program(ops=[Step(), Resume(), AddGroup(), Step(), Resume(rewind=True)], **SPARES),
 )
 def add_group(subject: Subject, case: Program) -> None:
     """`add_param_group` trains and saves the new parameters under their names. Refuses a non-dict (`AssertionError`)

@@ -149,6 +149,7 @@ def init_state_is_pure(subject: Subject, case: Program) -> None:
     Program(ops=[Step(), Schedule(momentum="one-cycle-momentum")], **TWO_GROUPS),
     Program(ops=[Step(), Resume(), ScaledSteps()]),
     Program(options={"fused": True}, ops=[ScaledSteps()]),  # a fused step unscales by itself
+    Program(ops=[StepHooks(), InitState()]),
 )
 def protocol(subject: Subject, case: Program) -> None:
     """`zero_grad`, `defaults`, the six hook kinds, pickle, deepcopy, OneCycleLR and GradScaler work."""

@@ -131,6 +131,7 @@ def groups(subject: Subject, case: Training) -> None:
     "replicate.comm-hook",
     "core",
     *(Training(bucket_cap_mb=_SMALL, ops=[CommHook(kind), *THRICE]) for kind in COMM_HOOKS),
+    Training(blocks=[Block(dtype="float64"), Block()], ops=[CommHook(), Train(2)]),
 )
 def comm_hook(subject: Subject, case: Training) -> None:
     """A hook registered before the first forward gets its state and every bucket, and decides the gradient."""
@@ -144,6 +145,7 @@ def comm_hook(subject: Subject, case: Training) -> None:
     Training(blocks=[Block(frozen="all"), Block(frozen="first")], apart=True, ops=THRICE),
     *(Training(blocks=[Block(checkpointed=kind), Block()], ops=THRICE) for kind in ("plain", "reentrant")),
     Training(ops=[Train(3, forwards=2)]),
+    Training(blocks=[Block(), Block(checkpointed="reentrant")], static_graph=True, ops=THRICE),
     Training(siblings=True, ops=THRICE),
     Training(ops=[GradientHook(), Train(), Bystander(), Train()]),
     Training(compiled="inside", ops=THRICE),
