@@ -97,7 +97,8 @@ def to_data(value: Any) -> Any:
 def kinds_of(base: type) -> dict[str, Any]:
     """All classes that derive from `base`, by name."""
     found: dict[str, Any] = {}
-    for one in type.__subclasses__(base):
+    children: list[type] = base.__subclasses__()
+    for one in children:
         found |= {one.__name__: one, **kinds_of(one)}
     return found
 
