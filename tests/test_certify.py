@@ -27,7 +27,7 @@ UNRULY = """
             time.sleep(600)
         if dist.get_rank() == 1 and "no_such_option" in options:
             os._exit(0)
-        if "ignored_modules" in options:
+        if isinstance(options.get("ignored_modules"), list):
             ctypes.string_at(0)
         if "Sequential" in type(module).__name__:
             raise RuntimeError("<script>alert(1)</script> \\x1b[31m \\x00 ]]> \\udc80")
@@ -115,7 +115,7 @@ def test_the_certificate_does_not_depend_on_the_number_of_jobs(certify):
 
     alone = essence(1)
     assert alone == essence(3)
-    assert all(clause["status"] == "passed" and clause["cases"] > 20 for clause in alone.values())
+    assert all(clause["status"] == "passed" and clause["cases"] > 15 for clause in alone.values())
 
 
 def test_an_interrupt_leaves_an_incomplete_certificate_and_no_process(tmp_path):

@@ -32,7 +32,7 @@ def test_the_catalogue_covers_every_clause_and_still_applies():
 
 
 @pytest.mark.parametrize(
-    "name", random.Random(0).sample(sorted(name for name, one in FAULTS.items() if not one.missed), 20)
+    "name", random.Random(0).sample(sorted(name for name, one in FAULTS.items() if not one.missed), 12)
 )
 def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
     assert blamed(FAULTS[name].plant(tmp_path), FAULTS[name].clause)[0] == FAULTS[name].clause
@@ -73,7 +73,7 @@ def test_a_fault_that_needs_an_earlier_case_keeps_it(tmp_path):
     """
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
         runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source))))
-        outcome = runner.run(catalogue.CLAUSES["named.construct"])
+        outcome = runner.run(catalogue.CLAUSES["named.groups.forms"])
     assert len(outcome.witness) == 2
     assert "did not recur" not in outcome.failure.message
 

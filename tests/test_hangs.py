@@ -33,4 +33,4 @@ def test_the_wait_shrinks_only_once_the_verdict_is_decided(options, waits, tmp_p
         monkeypatch.setattr(worlds.of(1), "run", lambda *args, **kw: allowed.append(args[2]) or run(*args, **kw))
         runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", SPINS)), **options))
         kinds = [runner.run(catalogue.CLAUSES["named.step"]).failure.kind for _ in waits]
-    assert (kinds, allowed) == (["hang"] * 4, waits)
+    assert (kinds, allowed[::2]) == (["hang"] * 4, waits)  # between them the reference gives the transcript

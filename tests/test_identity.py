@@ -118,16 +118,16 @@ def test_a_run_hashes_what_is_imported_late_and_stops_at_an_edit(tmp_path):
         write(tmp_path / "lib" / f"{name}.py", "")
         write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "METADATA", f"Name: {name}-lib\nVersion: 1.2")
         write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "top_level.txt", name)
-    in_named_step = "'lr' in kwargs and 'eps' not in kwargs"
+    in_named_construct = "'eps' in kwargs"
     editing = f"""\
-        if {in_named_step}:
+        if {in_named_construct}:
             while not __import__("os").path.exists("counted"): __import__("time").sleep(0.01)
             open(helper.__file__, "w").write("edited = True")
         return"""
     write(tmp_path / "mine.py", LAZY.replace("        return", editing))
     options = ("--impl=mine.py", "--only=named.construct", "--only=named.step", "--profile=quick", "--jobs=1")
     with subprocess.Popen(torchcert("certify", *options), cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
-        next(line for line in job.stdout if "named.construct" in line)
+        next(line for line in job.stdout if "named.step" in line)
         (tmp_path / "counted").touch()
         output = job.stdout.read()
     result = Result(job.returncode, output, tmp_path / "torchcert-report")

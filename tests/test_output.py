@@ -49,7 +49,7 @@ def test_only_what_a_run_wrote_is_removed(tmp_path):
     edited = tmp_path / "reproducers" / "named.tied.py"
     shutil.copy(edited, edited.with_name("named.tied.mine.py"))
     edited.write_text(edited.read_text() + "# my notes")
-    kept = {"checkpoint.pt", "known.toml", "reproducers/named.tied.py", "reproducers/named.tied.mine.py"}
+    kept = {"cases.txt", "checkpoint.pt", "known.toml", "reproducers/named.tied.py", "reproducers/named.tied.mine.py"}
     assert bad_usage(tmp_path) == 2
     assert set(contents(tmp_path)) == kept
 

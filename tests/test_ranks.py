@@ -18,7 +18,7 @@ from conformance.training.trainers import weights_of
 def test_each_size_keeps_its_workers_until_the_ranks_are_done():
     with contextlib.closing(Worlds(shared_launcher())) as worlds:
         two, three, two_again = (worlds.of(size).run(os.getpid, size) for size in (2, 3, 2))
-        worlds.keep_only(1)
+        worlds.keep_up_to(1)
         two_later = worlds.of(2).run(os.getpid, 2)
     assert two == two_again
     assert set(two).isdisjoint([*three, *two_later])

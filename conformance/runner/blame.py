@@ -64,6 +64,8 @@ class Blame:
             result = judge(clause, trial)
             if isinstance(result, Evidence):
                 return trial, replace(result, lacking=result.lacking | lacking)
+            if ownership.owners(trial.case) <= {clause.id}:
+                return trial, result
             if known := self._known(clause, trial, result):
                 excused += known
                 continue
