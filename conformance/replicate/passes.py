@@ -81,7 +81,7 @@ class Train(Pass):
         before = self.before or ("keep" if side.state.accumulating else "none")
         if CLEARINGS[before] and side.records:
             side.run(CLEARINGS[before])
-        if before in ("none", "zero"):
+        if before in ("none", "zero") and side.records:
             side.forget_contributions()
         names = ["output", *(f"output{part + 1}" for part in range(1, max(self.forwards, 2 * self.alternating)))]
         for part, name in enumerate(names):
