@@ -20,6 +20,7 @@ from conformance.runner.outcome import Trial
 from conformance.runner.settings import Settings
 from conformance.subject import trusted
 
+from .conftest import ROOT
 from .faults.catalogue import DEVICE_FAULTS
 from .faults.hunt import first_failure
 from .simulated import build
@@ -32,6 +33,7 @@ SIM = Placement("sim")
 @pytest.fixture(scope="module", autouse=True)
 def workers_have_the_device():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # workers import this module's functions
         for name, value in build.variables(cards=2).items():
             patch.setenv(name, value)
         yield
