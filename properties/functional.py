@@ -204,13 +204,14 @@ def _read(case: Trajectory) -> Iterator[tuple[str, Any]]:
 def _design(algorithm: str) -> Design:
     features = _features(algorithm)
     operations = [ops.Steps, ops.Edit, ops.HalveRate, ops.Rival, ops.Miscount, ops.BuildEmpty, ops.BuildInvalid]
+    operations += [ops.Newcomers] * (algorithm in WITH_STEP_PARAM) + [ops.RefuseSparse] * (algorithm not in TAKE_SPARSE)
     return Design(
         kinds=(Trajectory, Weight),
         features=features,
         constraints=_CONSTRAINTS,
         build=partial(_build, algorithm),
         base=("functional.step",),
-        operations=operations + [ops.RefuseSparse] * (algorithm not in TAKE_SPARSE),
+        operations=operations,
         filler=partial(ops.Steps, 3),
         read=_read,
         further={"functional.step": 20, "functional.sparse": 30 * (algorithm in TAKE_SPARSE)},

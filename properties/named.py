@@ -145,7 +145,7 @@ _OF_THE_SETUP: list[Any] = [
     lambda options_lr, options_tensor_lr: options_lr is None or not options_tensor_lr,
     lambda options_weight_decay, all_options: not (options_weight_decay and all_options),
     *excludes("options_foreach", "options_fused", "options_tensor_lr", "groups_tensor_lr"),
-    *excludes("Param_transposed", "options_fused", "flat"),
+    *excludes("Param_transposed", "flat"),
     lambda Param_masked, Param_dtype: not Param_masked or Param_dtype != "complex64",
     lambda options_fused, Param_dtype: not options_fused or Param_dtype != "complex64",
     lambda Param_transposed, Param_shape: not Param_transposed or Param_shape in ((2, 3), (70, 64)),
@@ -211,6 +211,7 @@ _CONSTRAINTS: list[Any] = [
     lambda Schedule_momentum, optimizer: not Schedule_momentum or WRAPPED[optimizer].has_momentum,
     *excludes("Schedule_momentum", "Schedule_kind"),
     requires("Resume_before_scheduler", "Schedule"),
+    requires("Resume_after_warm_up", "Resume_before_scheduler"),
     *excludes(
         "Resume_rewind",
         "Resume_reorder",

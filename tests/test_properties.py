@@ -121,9 +121,9 @@ def test_cases_depend_on_the_seed_alone():
 
 def test_hypothesis_goes_on_from_the_state_that_a_case_has_reached():
     (table,) = tables("named.load.mismatch", Settings())
-    found = list(explored(Cover(table, "named.load.mismatch", 0), 20))
+    found = list(explored(Cover(table, "named.load.mismatch", 0), 80))
     kinds = [[type(op).__name__ for op in case.ops if type(op).__name__ != "Step"] for case in found]
-    assert len(found) >= 15
+    assert len(found) >= 60
     assert any(max(map(one.count, one)) > 2 for one in kinds)  # the cover has no kind more than twice
 
 

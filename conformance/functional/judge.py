@@ -1,7 +1,9 @@
 """Takes the implementation through a trajectory, and compares its weights after every step with `torch.optim`'s."""
 
+import gc
 import inspect
 import random
+import weakref
 from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
@@ -42,6 +44,7 @@ class Run:
         with trusted():
             self.course = Course(subject, case)
         self.found: list[list[Tensor]] = []
+        self._graphs: list[weakref.ref[Any]] = []  # of the gradients that had one
         names = {name: getattr(subject.impl, name) for name in ("functional_optim_map", "as_functional_optim")}
         names |= {"torch": torch, "nn": nn, "optim": torch.optim, "device": subject.device, "steps": self.steps}
         self.side = Scope(names | {"randn": self._randn, "in_one_buffer": in_one_buffer})
@@ -103,6 +106,7 @@ class Run:
             for param, gradient in zip(params, passed if beside == "own" else held, strict=True) if beside else ():
                 param.grad = gradient
             expected = true if beside == "own" else expect.snapshot(held)
+            self._graphs += [_watched(one.grad_fn) for one in passed if beside and one is not None and one.grad_fn]
             yield tuple(passed) if self.case.in_tuples else list(passed)
             self.found.append([param.detach().clone() for param in params])
             if beside:
@@ -120,6 +124,17 @@ class Run:
         )
         if self.found:
             self.course.compare(self.found)
+        # The last step's are still in use here.
+        earlier = self._graphs[: -len(self.case.weights)]
+        if any(graph() is not None for graph in earlier):
+            gc.collect()
+            expect.that(all(graph() is None for graph in earlier), "the graphs of earlier gradients are kept alive")
+
+
+def _watched(node: Any) -> weakref.ref[Any]:
+    """It is dead once autograd has freed the node."""
+    node.metadata["witness"] = witness = torch.empty(0)
+    return weakref.ref(witness)
 
 
 def _parameter(at: int, weight: Weight) -> str:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..case import count, index
+from ..compare import expect
 from ..errors import Inapplicable
 from ..ownership import owned
 from ..transcript import within
-from .cases import TAKE_SPARSE, Op, Trajectory, step_param_owner
+from .cases import TAKE_SPARSE, WITH_STEP_PARAM, Op, Trajectory, step_param_owner
 
 if TYPE_CHECKING:
     from .judge import Run
@@ -102,6 +103,22 @@ class Rival(Op):
             "rival.step([torch.full_like(param, 9) for param in params])\n"
             "for param, weight in zip(params, weights): param.detach().copy_(weight)"
         )
+
+
+@dataclass(frozen=True)
+class Newcomers(Op):
+    """Equal parameters are made, stepped and dropped in turn. Each may get the `id` and the memory of the last."""
+
+    owner = "functional.step-param"
+
+    def possible(self, case: Trajectory) -> bool:
+        return case.algorithm in WITH_STEP_PARAM
+
+    def run(self, run: "Run") -> None:
+        steps = "for size in (1, -2): optimizer.step_param(newcomer, torch.full_like(newcomer, size))"
+        body = ("newcomer = nn.Parameter(torch.ones(2, device=device))", steps, "ends.append(newcomer.tolist())")
+        run.side.run("ends = []\n" + within("for _ in range(4)", *body, "del newcomer"))
+        expect.same("ends", run.side["ends"], run.side["ends"][:1] * 4)
 
 
 @dataclass(frozen=True)

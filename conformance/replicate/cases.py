@@ -66,6 +66,7 @@ class Training(Case):
     dtype: str = owned(_GRADIENTS, "float32", by_value=True)
     scale: float = owned(_GRADIENTS, 1.0)  # of the loss
     autocast: bool = owned(_GRADIENTS, False)
+    before_init: bool = owned(_GRADIENTS, False)  # a first call comes before there is a process group, and may raise
     # Without `apart`, ranks start from equal weights. Buffers and ignored blocks always start apart.
     apart: bool = owned("replicate.broadcast", False)
     slightly: str = owned("replicate.broadcast", "")  # apart in their "signs", "last" elements or by "nan"

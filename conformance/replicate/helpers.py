@@ -1,6 +1,7 @@
 """What the lines of a transcript call, besides PyTorch and the model."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -70,6 +71,16 @@ class EachApart:
     def train(self, mode: bool) -> None:
         for one in (self.model, *self.model.routes.values()):
             one.train(mode)
+
+
+@contextlib.contextmanager
+def no_process_group() -> Iterator[None]:
+    """As before `init_process_group`."""
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
 
 
 def as_captured(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:

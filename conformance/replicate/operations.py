@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..compare import expect
 from ..ownership import owned
 from ..ranks import hardware
-from ..transcript import call
+from ..transcript import call, within
 from .cases import Op, State
 
 if TYPE_CHECKING:
@@ -219,6 +219,22 @@ class Bystander(Op):
         if not self.sync:
             side.run("other.set_requires_gradient_sync(False)")
         side.run("loss(other(batch(0))).backward()")
+
+
+@dataclass(frozen=True)
+class Aside(Op):
+    """The last rank trains another module in a group of its own, and the others take no part."""
+
+    owner = "replicate.groups"
+
+    def run(self, side: "Side") -> None:
+        side.names["last"] = last = side.subject.world_size - 1
+        side.names["only_last"] = hardware.subgroup((last,))
+        lines = (
+            "linear = nn.Linear(4, 4).to(device); fill(linear)",
+            "other = replicate(linear, process_group=only_last)",
+        )
+        side.run(within("if rank == last", *lines, "loss(other(batch(0))).backward()"))
 
 
 @dataclass(frozen=True)

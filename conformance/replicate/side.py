@@ -22,7 +22,7 @@ from ..errors import Interruption
 from ..named.helpers import through_a_file
 from ..ranks import hardware
 from ..subject import Subject
-from ..transcript import Scope, call, sources
+from ..transcript import Scope, call, sources, within
 from . import helpers, layers, model
 from .cases import SPARSE, Training
 from .observer import Observation, observe
@@ -145,7 +145,14 @@ class Side(Scope):
         for path in self._marked("own_replica"):
             self.run(f"model.routes[{path.removeprefix('model.')!r}] = replicate({path})")
         applied = call("replicate", "block" if case.siblings else "model", **options)
-        self.run(f"replicated = {f'EachApart(model, lambda block: {applied})' if case.siblings else applied}")
+        applied = f"replicated = {f'EachApart(model, lambda block: {applied})' if case.siblings else applied}"
+        if not (case.before_init and self.shown):
+            self.run(applied)
+        else:
+            try:
+                self.run(within("with no_process_group()", applied), "may raise")
+            except Exception:
+                self.stopped = True
         if case.compiled == "outside":
             self.run(f"compiled = {'torch.compile(replicated, backend=as_captured)' if self.shown else 'replicated'}")
         if rest and case.ignored_in == "reused":
@@ -160,7 +167,9 @@ class Side(Scope):
             self.run(f"optimizer = NamedOptimizer(model.named_parameters(), {OPTIMIZERS[self.case.optimizer]})")
 
     def _marked(self, flag: str) -> list[str]:
-        return [f"model.{model.name_of(at)}" for at, block in enumerate(self.case.blocks) if getattr(block, flag)]
+        """Half way down a block's containers, so that a marked module can both lie in one and be one."""
+        blocks = ((at, block) for at, block in enumerate(self.case.blocks) if getattr(block, flag))
+        return [f"model.{model.name_of(at)}" + ".b1" * (block.depth // 2) for at, block in blocks]
 
     def _shard(self) -> None:
         for path in self._marked("sharded"):

@@ -6,7 +6,7 @@ from ...clause import clause
 from ...subject import Subject
 from ..cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
 from ..judge import play
-from ..operations import MISCOUNTS, BuildEmpty, Edit, Miscount, RefuseSparse, Rival, Steps
+from ..operations import MISCOUNTS, BuildEmpty, Edit, Miscount, Newcomers, RefuseSparse, Rival, Steps
 
 # Every term matters with these, and no two options have the same value.
 BUSY: dict[str, dict[str, Any]] = {
@@ -45,6 +45,7 @@ def step(subject: Subject, case: Trajectory) -> None:
     "core",
     *busy(*WITH_STEP_PARAM, weights=[Weight(unlisted=True)] * 2),
     *busy(*WITH_STEP_PARAM, ops=[Steps(), Steps(by_param=True, omit=[0]), Steps(by_param=True), Steps()]),
+    *busy(*WITH_STEP_PARAM, ops=[Newcomers(), Steps()]),
 )
 def step_param(subject: Subject, case: Trajectory) -> None:
     """For SGD, Adam and AdamW, `step_param` follows `torch.optim` too, in any order of parameters."""
@@ -71,6 +72,7 @@ def sparse(subject: Subject, case: Trajectory) -> None:
     "core",
     *(case for beside in ("decoys", "own", "reused") for case in busy(beside=beside)),
     *busy(ops=[Steps(), Rival(), Steps(2)]),
+    *busy(beside="decoys", weights=[Weight(view="graph")]),
     *(Trajectory(algorithm=name, options={"maximize": True}, beside="reused", ops=[Steps(3)]) for name in ALGORITHMS),
     *(Trajectory(options={"momentum": 0.8, "nesterov": on}, beside="reused", ops=[Steps(3)]) for on in (False, True)),
     *(

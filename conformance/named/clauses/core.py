@@ -173,6 +173,8 @@ def partial(subject: Subject, case: Program) -> None:
         Program(optimizer=name, ops=[Step(2), Resume(primed="plainly")], **TWO_GROUPS)
         for name in ("PlainNumbers", "Momentum")
     ),
+    # A fused kernel takes the state to be laid out as the weight is.
+    Program(options={"fused": True}, params=[Param(transposed=True)], ops=[Step(), Resume(primed="plainly")]),
 )
 def init_state(subject: Subject, case: Program) -> None:
     """For a stateful optimizer that takes dense gradients and needs no closure: after `init_state()` every trainable

@@ -163,6 +163,7 @@ def protocol(subject: Subject, case: Program) -> None:
         Program(ops=[schedule, Step(2), Resume(before_scheduler=True)], **TWO_GROUPS)
         for schedule in (Schedule(), Schedule("one-cycle"), Schedule("swa"), Schedule(momentum="cyclic-momentum"))
     ),
+    Program(ops=[Schedule("swa"), Step(), Resume(before_scheduler=True, after_warm_up=True)]),
 )
 def scheduler_order(subject: Subject, case: Program) -> None:
     """A checkpoint taken under a scheduler loads before or after the new scheduler is built."""

@@ -86,6 +86,7 @@ class Resume(Load):
     in_place: bool = owned("named.load.in-place", False)
     primed: str = owned("named.init-state", "", by_value=True)  # the new one gets its state from init_state
     before_scheduler: bool = owned("named.load.scheduler-order", False)
+    after_warm_up: bool = owned("named.load.scheduler-order", False)  # another scheduler has been built by then
     unsorted: bool = owned("named.load.group-identity", False)  # the names in the saved groups
     by_alias: bool = owned("named.tied", False)  # state is under the other name
 
@@ -103,6 +104,7 @@ class Resume(Load):
             or (self.direct and (self.cpu or (self.rewind and (self.in_place or self.again))))
             or (self.reorder and state.scheduler)  # a scheduler knows the groups by position
             or (self.before_scheduler and not state.scheduler)
+            or (self.after_warm_up and not self.before_scheduler)
             or (self.regrown and (len(filled) < 2 or not all(filled) or state.wrapped.eager))
             or (self.primed and (state.wrapped.sparse or not state.with_state))
             or (
@@ -151,6 +153,8 @@ class Resume(Load):
             self._prime(twins)
         elif not (self.direct and self.rewind):  # or the checkpoint may be a view of what strays
             twins.stray()
+        if self.after_warm_up:
+            theirs.run("lr_scheduler.LinearLR(optimizer)")
         if self.clear:
             theirs.run("for param in params.values(): param.grad = None")
         if self.freeze:

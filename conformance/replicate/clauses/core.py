@@ -11,6 +11,7 @@ from ..operations import (
     BAD_DEVICES,
     CHANGES,
     REFUSED,
+    Aside,
     Bystander,
     Change,
     CommHook,
@@ -43,6 +44,7 @@ _ACCUMULATED: list[Op] = [Accumulate(2), Train(2)]
     Training(ops=[Train(), Abandon(fails=True), Train()]),
     Training(dtype="float16", blocks=[Block("near-overflow"), Block("non-finite")], ops=THRICE),
     Training(blocks=[], ops=[Train(14)]),
+    Training(before_init=True, ops=[Train()]),
 )
 def gradients(subject: Subject, case: Training) -> None:
     """Every rank's gradients are plain DDP's, step after step: for any model, mode, dtype, magnitude (finite or not),
@@ -121,7 +123,12 @@ def accumulate(subject: Subject, case: Training) -> None:
     play(subject, case)
 
 
-@clause("replicate.groups", "core", *(Training(groups=name, apart=True, ops=THRICE) for name in GROUPINGS if name))
+@clause(
+    "replicate.groups",
+    "core",
+    *(Training(groups=name, apart=True, ops=THRICE) for name in GROUPINGS if name),
+    Training(ops=[Aside(), Train()]),
+)
 def groups(subject: Subject, case: Training) -> None:
     """`process_group` and a 1-D `device_mesh` confine broadcast and mean to their ranks."""
     play(subject, case)
