@@ -177,6 +177,9 @@ class Twins:
                 expect.same("state", self.theirs.state(), self.plain.state())
             else:
                 self._same_groups("param_groups", self.theirs.groups())
+                if self.case.live_groups and self.theirs.layout:  # a scheduler knows the groups by position
+                    found = [group["params"] for group in self.theirs.groups()]
+                    expect.same("the order of param_groups", found, [sorted(names) for names, _ in self.theirs.layout])
 
     def compare_checkpoint(self, checkpoint: Checkpoint) -> None:
         """A tied parameter may appear under either of its names, or both."""

@@ -20,7 +20,7 @@ _GRADIENTS, _COMPOSE, _OPTIONS = "replicate.gradients", "replicate.compose", "re
 
 def _kind_owner(_: "Training", block: "Block") -> str:
     if block.kind in BUFFERED:
-        return "replicate.ignored" if block.ignored else "replicate.buffers"
+        return f"replicate.{'ignored' if block.ignored else 'fully-shard' if block.sharded else 'buffers'}"
     return "replicate.sparse" if block.kind in SPARSE else _GRADIENTS
 
 

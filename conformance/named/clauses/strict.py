@@ -60,10 +60,10 @@ def add_is_atomic(subject: Subject, case: Program) -> None:
     "named.load.live-groups",
     "strict",
     Program(optimizer="Momentum", live_groups=True, ops=[Step(), Resume(), SetOption(options={"lr": 0.0})]),
-    Program(live_groups=True, ops=[Schedule(), Step(), Resume(), Step()], **TWO_GROUPS),
+    Program(live_groups=True, ops=[Schedule(), Step(), Resume(shuffle=True), Step()], **TWO_GROUPS),
 )
 def live_groups(subject: Subject, case: Program) -> None:
-    """After a load, `param_groups` shows the loaded options and still steers the step."""
+    """After a load, `param_groups` shows the loaded options, keeps its order and still steers the step."""
     play(subject, case)
 
 
