@@ -63,6 +63,10 @@ class Operation:
     def advance(self, state: Any) -> None:
         """Bring the state to what it is after this operation."""
 
+    def plain(self) -> list[Any]:
+        """What takes its place in a case that goes without its feature."""
+        return []
+
     def phase(self, case: Any) -> int:
         """Below 0 if it must come early in a case, and above if it ends one."""
         return 0

@@ -71,9 +71,10 @@ def _features(case: Case, value: Any) -> Iterator[Owned]:
 def _without(case: Case, value: Any, unwanted: Collection[Owned]) -> Any:
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
-    lists = {
-        name: [_without(case, item, unwanted) for item in items if _of_operation(item) not in unwanted]
-        for name, items in _lists(value).items()
-    }
+
+    def remains(item: Any) -> list[Any]:
+        return item.plain() if _of_operation(item) in unwanted else [_without(case, item, unwanted)]
+
+    lists = {name: [one for item in items for one in remains(item)] for name, items in _lists(value).items()}
     resets = {field.name: default_of(field) for field, feature in _of_fields(case, value) if feature in unwanted}
     return dataclasses.replace(value, **(lists | resets))

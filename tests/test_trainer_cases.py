@@ -34,7 +34,12 @@ def test_a_feature_takes_with_it_those_that_depend_on_it():
     plainer = ownership.without(
         case, {Owned("trainer.mixed", "precision float16"), Owned("trainer.reshard", "Resume_ranks")}
     )
-    assert plainer == Job(clip=True, ops=[Resume(), Steps()])
+    assert plainer == Job(clip=True, ops=[Steps(), Resume(), Steps()])
+
+
+def test_a_case_without_its_overflows_still_reaches_its_last_step():
+    case = Job(precision="float16", ops=[Overflow(), Overflow(), Steps(2)])
+    assert ownership.without(case, {Owned("trainer.overflow", "Overflow")}).ops == [Steps(), Steps(), Steps(2)]
 
 
 def judge(case, ranks=2):

@@ -31,15 +31,21 @@ class Steps(Op):
     times: int = count(1)
 
 
+class _OddStep(Op):
+    def plain(self) -> list[Op]:
+        """Or a fault of another feature that shows only in a late step would seem to need this one."""
+        return [Steps()]
+
+
 @dataclass(frozen=True)
-class Surge(Op):
+class Surge(_OddStep):
     """A step in float16 whose gradient is finite, but overflows under the loss scale. The judge stops before it."""
 
     owner = "trainer.mixed"
 
 
 @dataclass(frozen=True)
-class Overflow(Op):
+class Overflow(_OddStep):
     """A step in float16 with `value` in one micro-batch of one rank. Indices wrap around.
 
     It goes into the loss, or with `element` into that element of one gradient.
@@ -110,7 +116,7 @@ class Job(Case):
         ops: list[Op] = []
         for op in self.ops:
             ended = any(isinstance(earlier, Resume) and earlier.damage for earlier in ops)
-            needless = isinstance(op, Surge | Overflow) and self.precision != "float16"
-            ops += [] if needless or (ended and isinstance(op, Save | Resume)) else [op]
+            needless = isinstance(op, _OddStep) and self.precision != "float16"
+            ops += op.plain() if needless or (ended and isinstance(op, Save | Resume)) else [op]
         case = replace(self, ops=ops, magnitude="" if self.precision == "float32" else self.magnitude)
         return replace(case, frozen="", tied="", layout="") if self.model == "tiny" else case
