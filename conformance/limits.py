@@ -1,5 +1,6 @@
 """The limits on what a user may ask for. A value beyond them is refused before any process starts."""
 
+import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -16,9 +17,10 @@ def require_timeout(name: str, value: object) -> None:
         raise UsageError(f"{name} must be a number of seconds above 0 and below a million, not {value!r}")
 
 
-def require_count(name: str, value: object, least: int, most: int) -> None:
+def require_count(name: str, value: object, least: int, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise UsageError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise UsageError(f"{name} must be a whole number {bounds}, not {value!r}")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -13,9 +13,8 @@ import torch
 from conformance import implementation, sources
 from conformance.clause import Clause
 from conformance.errors import CannotRun, UsageError
-from conformance.ranks import Worlds, devices, fork_server
+from conformance.ranks import Worlds, devices, fork_server, shared_launcher
 from conformance.ranks.launcher import Placement
-from conformance.ranks.world import shared_launcher
 from conformance.reports import terminal, wording
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose

@@ -7,8 +7,7 @@ from functools import partial
 from conformance import catalogue
 from conformance.named.cases import Param, Program
 from conformance.named.operations import Copy, Freeze, Resume, Step
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Outcome
 from conformance.runner.settings import Settings

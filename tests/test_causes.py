@@ -11,8 +11,7 @@ import pytest
 from ci import gate
 from conformance import catalogue
 from conformance.errors import CannotRun, Failure, UsageError
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Evidence, Outcome, Trial

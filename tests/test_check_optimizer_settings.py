@@ -147,8 +147,8 @@ def test_the_settings_take_no_keyword_from_the_constructor():
     ("settings", "message"),
     [
         ({"ranks": 2}, "no setting 'ranks'"),
-        ({"world_size": 0}, "world_size is 0"),
-        ({"save_every": 2}, "steps is 6: give a whole number of at least 8"),
+        ({"world_size": 0}, "world_size must be a whole number of at least 1, not 0"),
+        ({"save_every": 2}, "steps must be a whole number of at least 8, not 6"),
         ({"independent_groups": "no"}, "True or False"),
         (0.01, "the settings are a float"),
     ],

@@ -9,8 +9,7 @@ import pytest
 from conformance import catalogue
 from conformance.functional.cases import Trajectory, Weight
 from conformance.functional.operations import Steps
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.replicate.cases import Block, Training
 from conformance.replicate.operations import CommHook
 from conformance.replicate.passes import Train

@@ -7,8 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance import catalogue, reproducer
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.replicate.cases import Training
 from conformance.replicate.passes import InferFirst, Train
 from conformance.reports import html, junit, terminal

@@ -8,9 +8,8 @@ import torch
 
 from conformance import catalogue, reproducer
 from conformance.errors import CannotRun, UsageError
-from conformance.ranks import devices
+from conformance.ranks import devices, shared_launcher
 from conformance.ranks.launcher import Placement
-from conformance.ranks.world import shared_launcher
 from conformance.runner.settings import Settings
 from conformance.runner.timeouts import Timeouts
 from torchcert import clause_tests

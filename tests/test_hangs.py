@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from conformance import catalogue
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.runner import timeouts
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings

@@ -10,8 +10,7 @@ import pytest
 
 from conformance import catalogue
 from conformance.errors import UsageError
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings

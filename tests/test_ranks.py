@@ -10,8 +10,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from conformance.compare import expect
 from conformance.compare.gathering import whole
-from conformance.ranks import Worlds, hardware, run_on_ranks
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, hardware, run_on_ranks, shared_launcher
 from conformance.training.trainers import weights_of
 
 

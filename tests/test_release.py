@@ -10,8 +10,7 @@ import torch
 
 import reference
 from conformance import catalogue, cli, reproducer
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose

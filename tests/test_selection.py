@@ -3,7 +3,7 @@
 import pytest
 
 from conformance.errors import UsageError
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import shared_launcher
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 

@@ -10,8 +10,7 @@ import reference
 from conformance import catalogue, reproducer, transcript
 from conformance.named.judge import Twins
 from conformance.named.side import Side
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.reports import html, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings

@@ -11,10 +11,11 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CannotRun, Mismatch, RankFailed, UsageError
-from ..ranks.world import shared_launcher
+from ..limits import require_count
+from ..ranks import shared_launcher
 from .messages import printable_errors, warn
 from .model_job import Comparison, Job
-from .workers import Result, Workers, describe, require_count
+from .workers import Result, Workers, describe
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype, nn

@@ -6,12 +6,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..errors import CannotRun, UsageError
-from ..ranks.world import shared_launcher
+from ..limits import require_count
+from ..ranks import shared_launcher
 from .finding import Finding, verdict
 from .messages import printable_errors, warn
 from .optimizer_job import Job, Settings, Target
 from .optimizer_judge import OptimizerJudge
-from .workers import require_count
 
 DTYPES = ("float32", "bfloat16")
 KNOWN_DTYPES = (*DTYPES, "float16", "float64")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import UsageError
-from .workers import require_count
+from ..limits import require_count
 
 Target = str | Callable[..., Any]
 

@@ -9,9 +9,8 @@ from typing import Any, Generic, Self, TypeVar
 from .. import limits
 from ..errors import Failure, RankFailed, UsageError
 from ..implementation import ROOT
-from ..ranks import devices, sending
+from ..ranks import World, devices, sending, shared_launcher
 from ..ranks.launcher import Placement
-from ..ranks.world import World, shared_launcher
 from . import patches
 
 Held = TypeVar("Held")
@@ -68,11 +67,6 @@ class Workers(Generic[Held]):
 def describe(failure: Failure) -> str:
     headline = failure.message if failure.kind in ("error", "mismatch") else f"{failure.kind}: {failure.message}"
     return f"{headline}\n{_OWN_FRAME.sub('', failure.details)}".rstrip()
-
-
-def require_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise UsageError(f"{name} is {value!r}: give a whole number of at least {least}")
 
 
 def _receive(receive: Callable[[], object]) -> list[str]:

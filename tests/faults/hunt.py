@@ -4,8 +4,7 @@ import contextlib
 from functools import cache, partial
 
 from conformance import catalogue
-from conformance.ranks import Worlds
-from conformance.ranks.world import shared_launcher
+from conformance.ranks import Worlds, shared_launcher
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from properties.generation import generated_cases
