@@ -107,7 +107,7 @@ def _features(algorithm: str) -> dict[str, Any]:
         "BuildInvalid_options": ({}, Among(*(one for one in ops.invalid_options(algorithm) if "nan" not in repr(one)))),
     }
     if algorithm in TAKE_SPARSE:
-        return found | {"sparse": Feature(("", *SPARSE[: 2 + (algorithm == "Adagrad")]), _SPARSE, "Weight_gradients")}
+        return found | {"sparse": Feature(("", *SPARSE[: 3 + (algorithm == "Adagrad")]), _SPARSE, "Weight_gradients")}
     return found | {"RefuseSparse_stepped": _BOTH}
 
 
@@ -165,11 +165,10 @@ _CONSTRAINTS: list[Any] = [
     lambda sparse, Weight_gradients, Weight_shape, Weight_dtype: (
         not sparse or (Weight_gradients == "random" and Weight_shape not in ((), (0,)) and "16" not in Weight_dtype)
     ),
-    # Adding single elements to a slice, torch writes beyond it.
-    lambda sparse, flat, Weight_shape: not (sparse and flat) or Weight_shape == (2, 3),
     *excludes("sparse", "options_weight_decay", "Weight_view", "complex", "options_foreach"),
-    # On the CPU, adding a sparse vector to a slice counts the slice's offset twice, and writes beyond its end.
-    lambda sparse, flat, Weight_shape: not (sparse and flat) or len(Weight_shape) > 1,
+    # On the CPU, adding single elements to a slice counts the slice's offset twice, and writes beyond its end.
+    lambda sparse, flat, Weight_shape: not (sparse and flat) or (Weight_shape == (2, 3) and sparse != "elements"),
+    lambda sparse, Weight_shape: sparse != "elements" or Weight_shape == (2, 3),
 ]
 
 

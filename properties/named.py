@@ -10,7 +10,7 @@ from conformance.named.cases import GLUES, Param, Program, Redistributed, Shard,
 from conformance.named.clauses.shards import RECOUNTS, RELAYOUTS
 from conformance.named.operations import groups, loading, protocol, refusals, training
 from conformance.named.optimizers import WRAPPED
-from conformance.named.side import GIVEN, PASSINGS
+from conformance.named.side import COPIES, GIVEN, PASSINGS
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
@@ -81,6 +81,7 @@ _FEATURES: dict[str, Any] = {
         "",
         "plainly",
         "beside-some-state",
+        "after-thawing",
         Among("twice", "after-a-look", "without-grad", "at-a-rate-of-zero"),
     ),
     "AddGroup_size": (0, 2),
@@ -117,7 +118,8 @@ _FEATURES: dict[str, Any] = {
     **dict.fromkeys(("InitState_twice", "InitState_first", "StepHooks_raising", "CheckpointHooks_raising"), _BOTH),
     "ZeroGrad_arguments": ("", Among(*protocol.CLEARINGS[1:])),
     "CheckpointHooks_edit": ("", *protocol.EDITS),
-    "Copy_how": ("", *protocol.COPIES),
+    "Copy_how": ("", *COPIES),
+    "copied": ("", Among(*COPIES)),
 }
 
 
@@ -206,6 +208,7 @@ _CONSTRAINTS: list[Any] = [
     ),
     # What an operation acts on.
     requires("AddGroup", "spare"),
+    lambda AddGroup, copied, optimizer: not (AddGroup and copied) or WRAPPED[optimizer].differentiable,
     lambda AddGroup_size, count: not AddGroup_size or count > 2,
     lambda BuildInvalid_flaw, filled_groups: BuildInvalid_flaw != "repeated" or filled_groups > 1,
     lambda Schedule_momentum, optimizer: not Schedule_momentum or WRAPPED[optimizer].has_momentum,
@@ -259,6 +262,7 @@ _CONSTRAINTS: list[Any] = [
         "options_fused",
         "options_foreach",
         "Copy",
+        "copied",
         "ScaledSteps",
     ),
     lambda layout, count: not layout or count < 12,

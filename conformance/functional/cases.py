@@ -14,7 +14,8 @@ WITH_STEP_PARAM = ALGORITHMS[:3]
 TAKE_SPARSE = ("SGD", "Adagrad")
 # steady keeps its sign, gaps has some zeros, nan and inf strike one element once, late is zero until the last two steps
 DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan", "inf", "late")
-SPARSE = ("sparse", "repeated", "sometimes")  # some rows; each of them twice; dense at every other step
+# Some rows; each of them twice; single elements; dense at every other step.
+SPARSE = ("sparse", "repeated", "elements", "sometimes")
 _STEP, _COMPLEX, _ISOLATION = "functional.step", "functional.complex", "functional.isolation"
 
 

@@ -77,7 +77,7 @@ class Course:
         rows = [_laid_out(row, weight) for row in (values * self.case.scale).to(dtype)]
         if kind in SPARSE:
             sparse = range(0, steps, 1 + (kind == "sometimes"))
-            rows = [_sparse(row, at, kind == "repeated") if at in sparse else row for at, row in enumerate(rows)]
+            rows = [_sparse(row, at, kind) if at in sparse else row for at, row in enumerate(rows)]
         return [None if index in absent else row for absent, row in zip(self._absent, rows, strict=True)]
 
     def _noisy_courses(self, defaults: dict[str, Any]) -> list[Tensor]:
@@ -163,10 +163,13 @@ def as_passed(gradient: Tensor | None, weight: Weight) -> Tensor | None:
     return gradient.conj().clone().conj() if weight.view == "conjugate" else gradient.clone()
 
 
-def _sparse(dense: Tensor, step: int, repeated: bool) -> Tensor:
+def _sparse(dense: Tensor, step: int, kind: str) -> Tensor:
     """Every other row, as an embedding's gradient is: not coalesced, and maybe with each row in two unequal parts."""
+    if kind == "elements":  # as of `gather` with `sparse_grad`
+        places = torch.arange(dense.numel(), device=dense.device).view(dense.shape)
+        return (dense * (places % 2 == step % 2)).to_sparse()
     rows = torch.arange(step % 2, len(dense), 2, device=dense.device).flip(0)
     values = dense[rows]
-    if repeated:
+    if kind == "repeated":
         rows, values = torch.cat([rows, rows]), torch.cat([values * 0.25, values * 0.75])
     return torch.sparse_coo_tensor(rows[None], values, dense.shape, check_invariants=True)

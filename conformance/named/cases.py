@@ -38,7 +38,8 @@ class State:
         ] or [[param.name for param in case.params]]
         self.frozen = {param.name for param in case.params if param.frozen}
         self.with_state = set(self.grouped if self.wrapped.eager else ())
-        self.scheduler, self.hooked, self.loaded, self.copied, self.rebuilt, self.over = "", *[False] * 5
+        self.scheduler, self.hooked, self.loaded, self.rebuilt, self.over = "", *[False] * 4
+        self.copied = bool(case.copied)
         self.steps = 0
         self.looked_at: set[str] = set()
         self.used: set[str] = set()
@@ -113,6 +114,7 @@ class Program(Case):
     in_tuple: bool = owned("named.groups.forms", False)
     in_generator: bool = owned("named.groups.generator", False)
     listed_twice: bool = owned("named.tied", False)  # a tied parameter is in its group under both names
+    copied: str = owned("named.protocol", "", by_value=True)  # each new optimizer is replaced by its copy at once
     layout: str = owned("named.dtensor.resume", "")  # by fully_shard: rows, columns or hybrid
     # What the case demands beyond core. An operation that needs one is not possible without it.
     live_groups: bool = owned("named.load.live-groups", False)

@@ -47,12 +47,14 @@ class Twins:
         with trusted():
             self.plain.create_params(self.state.frozen)
             self.plain.build_plain(self.theirs.layout, self.options)
+            self.plain.copy_if_asked()
 
     def construct(self) -> "Twins":
         if self.case.scale != 1 and self.theirs.shown:
             transcript.remark(f"All gradients are {self.case.scale} times their usual size.")
         self.theirs.create_params(self.state.frozen)
         self.theirs.build_named(self.theirs.layout, self.options)
+        self.theirs.copy_if_asked()
         return self
 
     def play(self, ops: Iterable[Op]) -> "Twins":
@@ -113,6 +115,7 @@ class Twins:
         theirs.build_named(layout[:at_first], given)
         for group in layout[at_first:]:
             theirs.run(f"optimizer.add_param_group({theirs.group(*group)})")
+        theirs.copy_if_asked()
         if self.state.scheduler and scheduled:
             theirs.run(f"scheduler = {SCHEDULERS[self.state.scheduler]}\nscheduler.load_state_dict(schedule)")
 

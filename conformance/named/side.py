@@ -39,6 +39,7 @@ FORMS = {
     "view": "dict(enumerate([{}])).values()",
     "tensor": "{}",  # where there is just one
 }
+COPIES = {"deepcopy": "copy.deepcopy({})", "pickle": "pickle.loads(pickle.dumps({}))"}
 SCHEDULERS = {
     "step": "lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.5)",
     "lambda": "lr_scheduler.LambdaLR(optimizer, inverse)",
@@ -100,6 +101,10 @@ class Side(Scope):
             holder = "iter([{}])" if case.in_generator else "({},)" if case.in_tuple else "[{}]"
             self.run(f"groups = {holder.format(', '.join(groups))}")
         self.run(f"optimizer = {self.construction('groups' if layout else '', options)}")
+
+    def copy_if_asked(self) -> None:
+        if self.case.copied:
+            self.run(f"params, optimizer = {COPIES[self.case.copied].format('(params, optimizer)')}")
 
     def construction(self, groups: str, options: dict[str, Any]) -> str:
         aliases = ", ".join(f"{alias!r}: params[{name!r}]" for alias, name in self.aliases.items())

@@ -95,6 +95,10 @@ def invalid_groups(subject: Subject, case: Program) -> None:
     Program(ops=[Step(), Step(skip=[1]), Save()], **TWO_GROUPS),
     Program(ops=[Step(skip=[0]), Save()]),
     Program(ops=[Step(), Exchange()], **TWO_GROUPS),
+    # Sorted by parts, by numbers, by length, without case or as a locale would, these come in other orders.
+    Program(
+        params=[Param(name) for name in ("a.b", "é", "a10", "a-b", "z", "B", "a2", "a_b")], ops=[Step(), Exchange()]
+    ),
 )
 def save_format(subject: Subject, case: Program) -> None:
     """`state_dict()` holds `state`, keyed by name, and `param_groups`, each with its options and its sorted names.

@@ -26,8 +26,9 @@ from ..operations import (
     StepHooks,
     ZeroGrad,
 )
-from ..operations.protocol import CLEARINGS, COPIES, EDITS
+from ..operations.protocol import CLEARINGS, EDITS
 from ..operations.refusals import MISMATCHES, RESHAPES, STRANGERS
+from ..side import COPIES
 from .core import SPARES
 
 _TIED = [Param("embed", alias="head"), Param("bias")]
@@ -180,6 +181,7 @@ def scheduler_order(subject: Subject, case: Program) -> None:
         for resume in (Resume(), Resume(by_alias=True), Resume(reorder=True))
     ),
     Program(params=_TIED, ops=[Step(), LoadBothNames()]),
+    *(Program(params=_TIED, copied=how, ops=[Step(), Resume(by_alias=True)]) for how in COPIES),
 )
 def tied(subject: Subject, case: Program) -> None:
     """A parameter under two names is stepped once, and its state loads under either name."""

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
     from ..judge import Twins
 
 
-PRIMINGS = ("plainly", "twice", "after-a-look", "beside-some-state", "without-grad", "at-a-rate-of-zero")
+PRIMINGS = (
+    "plainly",
+    "twice",
+    "after-a-look",
+    "beside-some-state",
+    "after-thawing",
+    "without-grad",
+    "at-a-rate-of-zero",
+)
 OMISSIONS = ("one-state", "all-state", "one-group", "group-and-state", "all-groups")
 _RESUME = "named.load.resume"
 
@@ -189,7 +197,10 @@ class Resume(Load):
         if self.primed == "after-a-look":
             Look().run(twins)
         stateless = set(state.grouped) - state.with_state
-        if differs := stateless != state.frozen:  # the same parameters must have state on both sides
+        if thawed := sorted(state.with_state)[-1:] * (self.primed == "after-thawing"):
+            _flag(twins, stateless.union(thawed))
+            theirs.run("optimizer.init_state()")
+        if differs := thawed or stateless != state.frozen:  # the same parameters must have state on both sides
             _flag(twins, stateless)
         theirs.run(
             within(

@@ -7,6 +7,7 @@ from ...ownership import owned
 from ...transcript import within
 from ..cases import Op, State
 from ..layout import goes_unread
+from ..side import COPIES
 from .loading import Load
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 _PROTOCOL = "named.protocol"
 CLEARINGS = ("", "set_to_none=False", "False", "set_to_none=True")
-COPIES = {"deepcopy": "copy.deepcopy({})", "pickle": "pickle.loads(pickle.dumps({}))"}
 _RATES = "sorted(float(group['lr']) for group in o.param_groups)"
 _NEW_GROUPS = "[{**group, 'lr': 0.25} for group in c['param_groups']]"
 # For each way to edit a checkpoint, a hook after the save and one before the load. Each builds on the hook before it.
