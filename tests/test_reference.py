@@ -182,3 +182,27 @@ def test_quantised_state_loads_only_into_its_own_kind(saved, live, loads):
         optimizer.load_state_dict(checkpoint)
     assert first["exp_avg"].tolist() == second["exp_avg"].tolist() == [loads, loads]
     assert second["exp_avg"].dtype == live
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_fsdp_with_original_parameters_saves_each_moment_on_the_cpu(nested):
+    def states():
+        from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp
+
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 2))
+        model = copy.deepcopy(plain)
+        if nested:
+            model[1] = Fsdp(model[1], device_id=torch.device("cpu"), use_orig_params=True)
+        model = Fsdp(model, device_id=torch.device("cpu"), use_orig_params=True)
+        named = reference.NamedOptimizer(model.named_parameters(), torch.optim.Adam, module=model)
+        judge = torch.optim.Adam(plain.parameters())
+        for module, optimizer in ((model, named), (plain, judge)):
+            module(torch.ones(2, 3)).square().sum().backward()
+            optimizer.step()
+        settings = copy.deepcopy(Fsdp.get_state_dict_type(model))
+        expected = {name: judge.state[param] for name, param in plain.named_parameters()}
+        torch.testing.assert_close(named.state_dict()["state"], expected)
+        return settings == Fsdp.get_state_dict_type(model)
+
+    assert run_on_ranks(states) == [True, True]

@@ -1,5 +1,7 @@
 """Translation between the model's own names and the flat shards of `FullyShardedDataParallel`. Both are collective."""
 
+import contextlib
+import dataclasses
 from typing import Any, TypeGuard
 
 from torch import nn
@@ -13,11 +15,21 @@ def manages(module: nn.Module | None) -> TypeGuard[FullyShardedDataParallel]:
     return isinstance(module, FullyShardedDataParallel)
 
 
-def save(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    checkpoint = FullyShardedDataParallel.optim_state_dict(module, optimizer)
+def save(module: FullyShardedDataParallel, optimizer: Optimizer) -> dict[str, Any]:
+    with _without_offloading(module) if module.compute_device.type == "cpu" else contextlib.nullcontext():
+        checkpoint = FullyShardedDataParallel.optim_state_dict(module, optimizer)
     for group in checkpoint.get("param_groups", ()):  # with rank0_only, the other ranks get an empty dict
         group["params"] = sorted(group["params"])
     return checkpoint
+
+
+def _without_offloading(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """FSDP relies on the move to the CPU to copy its one gathering buffer. Without a move, all state would share it."""
+    settings = FullyShardedDataParallel.get_state_dict_type(module)
+    config = dataclasses.replace(settings.optim_state_dict_config, offload_to_cpu=False)
+    return FullyShardedDataParallel.state_dict_type(
+        module, settings.state_dict_type, settings.state_dict_config, config
+    )
 
 
 def localise(module: nn.Module, optimizer: Optimizer, names: Names, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def stage(live, saved, where, device, writes):
             writes.append((target, source.detach().to(target.device, target.dtype, copy=True)))
         return live
     if isinstance(live, dict) and isinstance(saved, dict) and live.keys() == saved.keys():
-        return {key: stage(live[key], saved[key], f"{where}/{key}", device, writes) for key in live}
+        return type(saved)({key: stage(live[key], saved[key], f"{where}/{key}", device, writes) for key in saved})
     if type(live) in (list, tuple) and type(saved) is type(live) and len(saved) == len(live):
         return type(live)(stage(item, saved[i], f"{where}/{i}", device, writes) for i, item in enumerate(live))
     return snapshot(saved, device)
