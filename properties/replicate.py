@@ -47,7 +47,7 @@ _FEATURES: dict[str, Any] = {
     "extreme": Feature(("", "near-overflow", "near-underflow", "non-finite", "zero"), _GRADIENTS, "Block_kind"),
     "many": Feature(("", "many"), _GRADIENTS, "Block_kind", costly=1),
     "own_buffers": Feature(_BOTH, "replicate.ignored"),
-    "buffers": Feature(("", *BUFFERED[:2], Among(*BUFFERED[2:4])), "replicate.buffers", "Block_kind"),
+    "buffers": Feature(("", *BUFFERED[:2], Among(*BUFFERED[2:-1])), "replicate.buffers", "Block_kind"),
     "sparse": Feature(("", Among(*SPARSE)), "replicate.sparse", "Block_kind"),
     "Block_depth": (0, Among(1, 3)),
     "Block_dtype": (None, Among("float64", "bfloat16")),
@@ -278,7 +278,7 @@ def designs(settings: Settings) -> list[Design]:
         features["forward_sync_buffers"] = (None, False, True)
     if settings.placement.device != "cpu":
         features["buffers"] = dataclasses.replace(
-            features["buffers"], values=(*features["buffers"].values, BUFFERED[4])
+            features["buffers"], values=(*features["buffers"].values, BUFFERED[-1])
         )
     trainings = Design(
         kinds=(Training, Block),

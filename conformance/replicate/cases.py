@@ -9,7 +9,7 @@ from ..ownership import owned
 if TYPE_CHECKING:
     from .side import Side
 
-BUFFERED = ("buffers", "batch-norm", "constant", "codebook", "sync-batch-norm")
+BUFFERED = ("buffers", "batch-norm", "constant", "codebook", "shuffled", "sync-batch-norm")
 SPARSE = ("sparse-embedding", "sparse-bag")
 OPTIONS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph", "find_unused_parameters", "init_sync"),

@@ -135,6 +135,21 @@ class _Codebook(_Constant):
         return result
 
 
+class _Shuffled(nn.Module):
+    """Every rank holds the same values, in an order of its own."""
+
+    order: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("order", torch.arange(WIDTH))
+
+    def forward(self, x: Tensor, at: Moment) -> Tensor:
+        result = x * (self.order + 1) / WIDTH
+        self.order.copy_(self.order.roll(at.rank))
+        return result
+
+
 def _slices() -> nn.Module:
     holder = nn.ParameterDict(dict(zip("qk", torch.empty(2 * WIDTH).chunk(2), strict=True)))
     return _Layer(holder, lambda m, x, at: x * m["q"] + m["k"])
@@ -167,8 +182,9 @@ _OWN: dict[str, Callable[[], nn.Module]] = {
     "large": lambda: _Layer(_holding(table=(70_000, WIDTH)), lambda m, x, at: x + m["table"][:: 70_000 // 5].sum(0)),
     # Beyond its later buckets of 25 MiB too. Every row gets a gradient, so a lost tail shows.
     "huge": lambda: _Layer(_holding(table=(1_700_000, WIDTH)), lambda m, x, at: x + m["table"].mean(0)),
+    # More than a machine word has bits.
     "many": lambda: _Layer(
-        _holding(**{f"p{n}": (WIDTH,) for n in range(40)}), lambda m, x, at: x * sum(m.values()) / 6
+        _holding(**{f"p{n}": (WIDTH,) for n in range(70)}), lambda m, x, at: x * sum(m.values()) / 8
     ),
     "slices": _slices,
     "quantised": _quantised,
@@ -180,6 +196,7 @@ _OWN: dict[str, Callable[[], nn.Module]] = {
     "buffers": _Buffers,
     "constant": _Constant,
     "codebook": _Codebook,
+    "shuffled": _Shuffled,
 }
 
 

@@ -42,12 +42,15 @@ def write_package(base, sources, folder):
 
 
 def _read(*globs):
-    return {
-        entry["name"]: Fault(**entry, blind=file.name.startswith("blind"))
+    faults = [
+        Fault(**entry, blind=file.name.startswith("blind"))
         for glob in globs
         for file in sorted(HERE.glob(glob))
         for entry in tomllib.loads(file.read_text())["fault"]
-    }
+    ]
+    by_name = {fault.name: fault for fault in faults}
+    assert len(by_name) == len(faults), f"names used twice: {[f.name for f in faults if by_name[f.name] is not f]}"
+    return by_name
 
 
 FAULTS = _read("blind*.toml", "sighted*.toml")

@@ -67,7 +67,7 @@ def pre_hook(subject: Subject, case: Training) -> None:
     "strict",
     *(
         Training(blocks=[Block(), Block(kind)], ops=THRICE)
-        for kind in ("batch-norm", "constant", "codebook", "buffers")
+        for kind in ("batch-norm", "constant", "codebook", "shuffled", "buffers")
     ),
     Training(blocks=[Block("buffers")], ops=[Train(), Evaluate(2, in_eval=True), Train(2)]),
     Training(blocks=[Block("buffers")], broadcast_buffers=False, ops=THRICE),
