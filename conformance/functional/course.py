@@ -93,6 +93,9 @@ class Course:
 
         gradients = ([None if g is None else _copies(g.to_dense()) for g in row] for row in self.gradients)
         nudged = _nudged(defaults, min(torch.finfo().eps, max(precision.eps for precision in precisions)))
+        # The copies are dense. Where a sparse gradient has no entry, 0/0 in them would allow anything.
+        if self._options.get("eps") == 0 and any(weight.gradients in SPARSE for weight in self.case.weights):
+            nudged["eps"] = torch.finfo(torch.float64).smallest_normal
         return self._course(self._options | nudged, [_copies(start) for start in self.start], gradients, disturb)
 
     def _course(

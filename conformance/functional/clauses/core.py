@@ -4,7 +4,7 @@ from typing import Any
 
 from ...clause import clause
 from ...subject import Subject
-from ..cases import ALGORITHMS, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
+from ..cases import ALGORITHMS, SPARSE, TAKE_SPARSE, WITH_STEP_PARAM, Trajectory, Weight
 from ..judge import play
 from ..operations import MISCOUNTS, BuildEmpty, Edit, Miscount, Newcomers, RefuseSparse, Rival, Steps
 
@@ -60,6 +60,11 @@ def step_param(subject: Subject, case: Trajectory) -> None:
         for name in TAKE_SPARSE
     ),
     Trajectory(options={"momentum": 0.8}, weights=[Weight(), Weight((5, 2), gradients="sparse")], ops=[Steps(4)]),
+    # Without eps, an element that is updated though it has no gradient becomes 0/0.
+    *(
+        Trajectory(algorithm="Adagrad", options={"eps": 0.0}, weights=[Weight((3, 2), gradients=kind)], ops=[Steps(4)])
+        for kind in SPARSE
+    ),
     *(Trajectory(algorithm=name, ops=[RefuseSparse()]) for name in ALGORITHMS if name not in TAKE_SPARSE),
 )
 def sparse(subject: Subject, case: Trajectory) -> None:
