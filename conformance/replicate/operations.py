@@ -8,6 +8,7 @@ from ..ownership import owned
 from ..ranks import hardware
 from ..transcript import call, within
 from .cases import Op, State
+from .passes import Train
 
 if TYPE_CHECKING:
     from .side import Side
@@ -81,17 +82,23 @@ class CommHook(Op):
     owner = "replicate.comm-hook"
     kind: str = owned("replicate.comm-hook", "maximum", by_value=True)
     late: bool = owned("replicate.comm-hook.late", False)
+    midway: bool = owned("replicate.comm-hook.late", False)  # between the forward and the backward of a further pass
 
     def possible(self, state: State) -> bool:
-        return not state.comm_hook and self.late == state.started
+        return not state.comm_hook and self.late == state.started and self.late >= self.midway
 
     def advance(self, state: State) -> None:
         state.comm_hook = True
+        if self.midway:
+            Train().advance(state)
 
     def phase(self, case: Any) -> int:
         return 0 if self.late else -2
 
     def run(self, side: "Side") -> None:
+        return Train().once(side, self._register) if self.midway else self._register(side)
+
+    def _register(self, side: "Side") -> None:
         arguments = f"sizes, {call('comm_hook', repr(self.kind), 'oddities', side.group)}"
         if not self.late:
             return side.run(f"replicated.register_comm_hook({arguments})")

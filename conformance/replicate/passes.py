@@ -1,5 +1,6 @@
 """The operations that run a forward."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +78,7 @@ class Train(Pass):
     def advance(self, state: State) -> None:
         state.started, state.accumulating = True, not self.syncs
 
-    def once(self, side: "Side") -> None:
+    def once(self, side: "Side", before_backward: Callable[["Side"], None] = lambda _: None) -> None:
         before = self.before or ("keep" if side.state.accumulating else "none")
         if CLEARINGS[before] and side.records:
             side.run(CLEARINGS[before])
@@ -88,6 +89,9 @@ class Train(Pass):
             self.call(side, name, self.syncs ^ (self.alternating and part % 2 == 1), *[part] * bool(part))
         if self.interrupted:
             self.call(side, "_", self.syncs, mode="torch.no_grad()")
+        before_backward(side)
+        if side.stopped:
+            return
         side.switch(self.syncs ^ self.toggled)
         loss = " + ".join(f"loss({name})" for name in names)
         loss = f"(({loss}) * {side.case.scale})" if side.case.scale != 1 else f"({loss})" if len(names) > 1 else loss

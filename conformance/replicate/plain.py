@@ -30,8 +30,8 @@ class PlainDdp:
             _torch_private.set_ignore_list(self._module, [*listed, *names_under(self._module, self._ignored + owned)])
             with torch.inference_mode(False):
                 self._ddp = DistributedDataParallel(self._module, **self._options)
-        while self._hooks:
-            self._ddp.register_comm_hook(*self._hooks.pop())
+            for hook in self._hooks:
+                self._ddp.register_comm_hook(*hook)
         with contextlib.nullcontext() if self._syncs else self._ddp.no_sync():
             return self._ddp(*args, **kwargs)
 
@@ -39,7 +39,10 @@ class PlainDdp:
         self._syncs = wanted
 
     def register_comm_hook(self, state: Any, hook: Any) -> None:
-        self._hooks.append((state, hook))
+        if self._ddp is None:
+            self._hooks.append((state, hook))
+        else:
+            self._ddp.register_comm_hook(state, hook)
 
     def train(self, mode: bool) -> None:
         self._module.train(mode)

@@ -141,7 +141,8 @@ def groups(subject: Subject, case: Training) -> None:
     Training(blocks=[Block(dtype="float64"), Block()], ops=[CommHook(), Train(2)]),
 )
 def comm_hook(subject: Subject, case: Training) -> None:
-    """A hook registered before the first forward gets its state and every bucket, and decides the gradient."""
+    """A hook given to the module's `register_comm_hook(state, hook)` before the first forward gets its state and every
+    bucket, and decides the gradient."""
     play(subject, case)
 
 

@@ -40,9 +40,10 @@ def inference_first(subject: Subject, case: Training) -> None:
     "replicate.comm-hook.late",
     "strict",
     *(Training(ops=[Train(), CommHook(kind, late=True), Train(2)]) for kind in COMM_HOOKS),
+    Training(ops=[Train(), CommHook(late=True, midway=True), Train()]),
 )
 def late_comm_hook(subject: Subject, case: Training) -> None:
-    """A hook registered after the first forward is used, or refused."""
+    """A hook registered after the first forward is used from the next backward on, or refused."""
     play(subject, case)
 
 
