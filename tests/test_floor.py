@@ -117,8 +117,8 @@ def test_every_report_shows_the_counts(lacking, capsys, tmp_path):
     result = certified(rewritten, entry(lacking.run(catalogue.CLAUSES[LATE]), [HOOK]))
     terminal.print_summary(result, tmp_path)
     for text in (capsys.readouterr().out, html.render(result, {})):
-        assert "Rewritten: 1 of 6 cases ran without a feature that the implementation lacks: replicate.options" in text
-        assert "Not compared: 4 of 6 cases" in text
+        assert "Rewritten: 1 of 7 cases ran without a feature that the implementation lacks: replicate.options" in text
+        assert "Not compared: 5 of 7 cases" in text
     first, second = ElementTree.fromstring(junit.render(result)).iter("testcase")
     assert first.find("properties/property[@name='rewritten']").get("value") == "1"
     assert HOOK in second.find("skipped").get("message")

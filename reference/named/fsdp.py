@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from typing import Any, TypeGuard
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.optim import Optimizer
@@ -16,7 +17,7 @@ def manages(module: nn.Module | None) -> TypeGuard[FullyShardedDataParallel]:
 
 
 def save(module: FullyShardedDataParallel, optimizer: Optimizer) -> dict[str, Any]:
-    with _without_offloading(module) if module.compute_device.type == "cpu" else contextlib.nullcontext():
+    with _without_offloading(module) if module.compute_device == torch.device("cpu") else contextlib.nullcontext():
         checkpoint = FullyShardedDataParallel.optim_state_dict(module, optimizer)
     for group in checkpoint.get("param_groups", ()):  # with rank0_only, the other ranks get an empty dict
         group["params"] = sorted(group["params"])
