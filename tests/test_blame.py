@@ -8,6 +8,8 @@ from conformance import catalogue
 from conformance.named.cases import Param, Program
 from conformance.named.operations import Copy, Freeze, Resume, Step
 from conformance.ranks import Worlds, shared_launcher
+from conformance.replicate.cases import Block, Training
+from conformance.replicate.passes import Evaluate, Train
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Outcome
 from conformance.runner.settings import Settings
@@ -30,6 +32,26 @@ SKIPS_ONE_NAME = """
         def load_state_dict(self, checkpoint):
             if "odd" not in self.named_parameters:
                 super().load_state_dict(checkpoint)
+"""
+CANNOT_EVALUATE = """
+    import reference, torch
+
+    def only_training(module, args):
+        assert torch.is_grad_enabled()
+
+    def replicate(module, **options):
+        module.register_forward_pre_hook(only_training)
+        return reference.replicate(module, **options)
+"""
+RESHARDS = """
+    import reference
+    from torch.distributed.fsdp import FSDPModule
+
+    def replicate(module):
+        for child in module.modules():
+            if isinstance(child, FSDPModule):
+                child.set_reshard_after_forward(True)
+        return reference.replicate(module)
 """
 PROTOCOL, RESUME = catalogue.CLAUSES["named.protocol"], catalogue.CLAUSES["named.load.resume"]
 MIXED = Program(params=[Param("odd"), Param("w")], ops=[Step(), Freeze(1), Copy(), Resume(shuffle=True)])
@@ -70,3 +92,16 @@ def test_where_the_owner_is_not_run_the_fault_is_not_lost(tmp_path):
     with runner(tmp_path, SKIPS_ONE_NAME) as one:
         outcome = one.run(dataclasses.replace(PROTOCOL, pinned=[MIXED]))
     assert (outcome.failure.kind, outcome.passed_on) == ("mismatch", [])
+
+
+def test_a_case_of_another_type_goes_without_a_faulty_feature_too(tmp_path):
+    with runner(tmp_path, CANNOT_EVALUATE) as one:
+        outcome = one.run(catalogue.CLAUSES["replicate.tensor-parallel"])
+    assert (outcome.failure, outcome.rewritten_for) == (None, {"replicate.gradients": 1})
+
+
+def test_whether_a_sharded_child_stays_gathered_is_no_fault(tmp_path):
+    case = Training(blocks=[Block(sharded=True)], ops=[Train(), Evaluate(), Train()])
+    with runner(tmp_path, RESHARDS) as one:
+        outcome = one.run(dataclasses.replace(catalogue.CLAUSES["replicate.fully-shard"], pinned=[case]))
+    assert (outcome.failure, outcome.compared) == (None, outcome.cases)

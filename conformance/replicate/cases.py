@@ -133,10 +133,10 @@ class Container(Case):
 @dataclass(frozen=True)
 class TensorParallel(Case):
     apart: bool = owned("replicate.broadcast", False)
-    frozen: bool = False
+    frozen: bool = owned(_COMPOSE, False)
     data_last: bool = False  # the order of the mesh's dimensions
     accumulates: bool = owned("replicate.accumulate", False)
-    evaluates: bool = False  # between the steps
+    evaluates: bool = owned(_GRADIENTS, False)  # between the steps
     options: dict[str, Any] = owned(_OPTIONS, {})
     parallel: bool = owned("replicate.tensor-parallel", False)
 

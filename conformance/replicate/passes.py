@@ -121,6 +121,7 @@ class Evaluate(Pass):
 
     def once(self, side: "Side") -> None:
         self.call(side, "output", self.sync, mode="torch.inference_mode()" if self.inference else "torch.no_grad()")
+        side.reshard()
         side.record(side["output"])
 
 

@@ -176,6 +176,11 @@ class Side(Scope):
             self.names["mesh"] = hardware.mesh((self.subject.world_size,))
             self.run(f"fully_shard({path}, mesh=mesh)")
 
+    def reshard(self) -> None:
+        """After a forward alone, FSDP leaves a block gathered or not by whether it is its root, which is free."""
+        for path in self._marked("sharded"):
+            self.run(f"{path}.reshard()")
+
     def refusal(self, source: str, what: str, *named: type[Exception]) -> None:
         expect.refusal(what, lambda: self.run(source, "must be refused"), *named)
 
