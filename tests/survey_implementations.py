@@ -108,7 +108,7 @@ def main(arguments=None):
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="certify only these (default: all)")
     add("--reports", type=Path, default=ROOT / "build" / "implementations", help="holds a folder for each name")
-    add("--reuse", action="store_true", help="certify only those that have no certificate there yet")
+    add("--reuse", action="store_true", help="certify only those that have no good certificate there yet")
     add("--page", type=Path, default=ROOT / "docs" / "implementations.md", help="where the matrix goes")
     add("--jobs", help="passed on to certify")
     args = parser.parse_args(arguments)
@@ -117,7 +117,7 @@ def main(arguments=None):
         parser.error(f"{unknown[0]} is none of {', '.join(folders)}")
     chosen = list(dict.fromkeys(args.names or folders))
     for name in chosen:
-        if not (args.reuse and (folders[name] / certificate.FILE).exists()):
+        if not args.reuse or objection(name, folders[name]):
             certify(name, folders[name], args.jobs)
     objections = {name: text for name, folder in folders.items() if (text := objection(name, folder))}
     if objections.keys() & chosen:

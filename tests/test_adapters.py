@@ -77,6 +77,14 @@ def test_a_survey_of_some_names_writes_the_matrix_only_with_all_certificates(sur
     assert certified == [last] and "old" not in page
 
 
+def test_a_survey_reuses_good_certificates_and_makes_an_interrupted_one_again(surveyed):
+    surveyed("fabric")
+    with pytest.raises(SystemExit, match="incomplete"):
+        surveyed("megatron", verdict="incomplete")
+    certified, _ = surveyed("--reuse", "fabric", "megatron")
+    assert certified == ["megatron"]
+
+
 def test_a_survey_of_some_names_fails_for_a_bad_verdict_or_name(surveyed):
     with pytest.raises(SystemExit, match=r"^fabric: its verdict is failed[^\n]*$"):
         surveyed("fabric", verdict="failed")
