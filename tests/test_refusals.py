@@ -9,6 +9,7 @@ import reference
 from conformance import catalogue
 from conformance.compare import expect, tally
 from conformance.errors import Mismatch
+from conformance.reproducer import read_trials
 from conformance.subject import Subject
 
 
@@ -48,6 +49,32 @@ def test_an_assert_refuses_only_with_a_message(id):
 def test_an_assert_does_not_stand_for_a_type_that_the_clause_names():
     with pytest.raises(Mismatch, match="raised AssertionError"):
         check("named.load.uninitialised", asserting("there is no state"))
+
+
+def filling(fills):
+    """The reference, where a saved entry that `fills` accepts gets the keys that it lacks from the live one."""
+
+    class Filling(reference.NamedOptimizer):
+        def load_state_dict(self, checkpoint):
+            own = self.state_dict()["state"]
+            state = {name: own[name] | entry if fills(entry) else entry for name, entry in checkpoint["state"].items()}
+            super().load_state_dict({**checkpoint, "state": state})
+
+    return subject(Filling)
+
+
+def load_with_a_missing_key(optimizer, subject):
+    clause = catalogue.CLAUSES["named.load.mismatch"]
+    case = {"optimizer": optimizer, "params": [{"name": "w"}], "ops": [{"do": "Step"}, {"do": "LoadDamaged"}]}
+    [trial] = read_trials(clause, [{"world_size": 1, "kind": "Program", "case": case}], 2)
+    clause.check(subject, trial.case)
+
+
+@pytest.mark.parametrize("optimizer", ["Momentum", "Adam"])
+def test_a_missing_state_key_must_be_refused_and_an_empty_entry_need_not(optimizer):
+    load_with_a_missing_key(optimizer, filling(lambda entry: not entry))
+    with pytest.raises(Mismatch, match="must be refused"):
+        load_with_a_missing_key(optimizer, filling(lambda entry: entry.pop("stranger", None) is not None or entry))
 
 
 @pytest.mark.parametrize("named", [(), (AssertionError,)])

@@ -110,19 +110,19 @@ class LoadDamaged(Refusal):
                 [key for key in other["param_groups"][at] if key in (*twins.plain.optimizer.defaults, "note")],
             )
         key = _pick(keys, self.key)
+        # An entry without its only key counts as no state, which a load may accept. So that key goes by renaming.
+        flaw = "renamed-key" if self.flaw == "missing-key" and len(keys) == 1 else self.flaw
         edits = {
             "missing": "del {0}[{1!r}]",
             "extra": "{0}[{2!r}] = {0}[{1!r}]",
             "renamed": "{0}[{2!r}] = {0}.pop({1!r})",
         }
         twins.theirs.run(
-            edits[self.flaw.partition("-")[0]].format(
-                holder, key, _pick(("stranger", "final_lr", "own_momentum"), self.key)
-            )
+            edits[flaw.partition("-")[0]].format(holder, key, _pick(("stranger", "final_lr", "own_momentum"), self.key))
         )
         if twins.case.atomic_loads:  # which a load may take although the optimizer has none
             twins.theirs.run("for group in other['param_groups']: group.setdefault('initial_lr', 0.4)")
-        self.must_refuse(twins, f"a checkpoint with a {self.flaw} ({key!r})", "other", ValueError)
+        self.must_refuse(twins, f"a checkpoint with a {flaw} ({key!r})", "other", ValueError)
         self.go_on(twins)
 
 
