@@ -9,7 +9,9 @@ import reference
 from conformance import catalogue
 from conformance.compare import expect, tally
 from conformance.errors import Mismatch
-from conformance.reproducer import read_trials
+from conformance.named.cases import Param, Program
+from conformance.named.operations.refusals import LoadDamaged
+from conformance.named.operations.training import Step
 from conformance.subject import Subject
 
 
@@ -51,30 +53,25 @@ def test_an_assert_does_not_stand_for_a_type_that_the_clause_names():
         check("named.load.uninitialised", asserting("there is no state"))
 
 
-def filling(fills):
-    """The reference, where a saved entry that `fills` accepts gets the keys that it lacks from the live one."""
+def repairing(repair):
+    """The reference, which loads `repair(saved, live)` in place of each saved entry of state."""
 
-    class Filling(reference.NamedOptimizer):
+    class Repairing(reference.NamedOptimizer):
         def load_state_dict(self, checkpoint):
             own = self.state_dict()["state"]
-            state = {name: own[name] | entry if fills(entry) else entry for name, entry in checkpoint["state"].items()}
+            state = {name: repair(entry, own[name]) for name, entry in checkpoint["state"].items()}
             super().load_state_dict({**checkpoint, "state": state})
 
-    return subject(Filling)
-
-
-def load_with_a_missing_key(optimizer, subject):
-    clause = catalogue.CLAUSES["named.load.mismatch"]
-    case = {"optimizer": optimizer, "params": [{"name": "w"}], "ops": [{"do": "Step"}, {"do": "LoadDamaged"}]}
-    [trial] = read_trials(clause, [{"world_size": 1, "kind": "Program", "case": case}], 2)
-    clause.check(subject, trial.case)
+    return subject(Repairing)
 
 
 @pytest.mark.parametrize("optimizer", ["Momentum", "Adam"])
 def test_a_missing_state_key_must_be_refused_and_an_empty_entry_need_not(optimizer):
-    load_with_a_missing_key(optimizer, filling(lambda entry: not entry))
+    clause = catalogue.CLAUSES["named.load.mismatch"]
+    case = Program(optimizer=optimizer, params=[Param("w")], ops=[Step(), LoadDamaged(flaw="missing-key")])
+    clause.check(repairing(lambda saved, live: saved or live), case)
     with pytest.raises(Mismatch, match="must be refused"):
-        load_with_a_missing_key(optimizer, filling(lambda entry: entry.pop("stranger", None) is not None or entry))
+        clause.check(repairing(lambda saved, live: {key: saved.get(key, live[key]) for key in live}), case)
 
 
 @pytest.mark.parametrize("named", [(), (AssertionError,)])
