@@ -43,6 +43,11 @@ def _normal(shape: tuple[int, ...], is_complex: bool, seed: str) -> torch.Tensor
     return torch.randn(shape, dtype=torch.complex128 if is_complex else torch.float64, generator=generator)
 
 
+def masked(values: torch.Tensor) -> torch.Tensor:
+    values.view(-1)[:1] = -torch.inf
+    return values
+
+
 def in_one_buffer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Equal tensors that are slices of one buffer for each dtype, as in a model with flattened parameters."""
     slices = {}

@@ -92,7 +92,7 @@ def _features(algorithm: str) -> dict[str, Any]:
         "Weight_gradients": Feature(DENSE, "functional.step"),
         "Weight_view": Feature(("", "strided", "transposed", "graph"), "functional.step"),
         **dict.fromkeys(("Weight_transposed", "Weight_from_zero", "Weight_plain_tensor", "flat", "in_tuples"), _BOTH),
-        "Edit_replaces": _BOTH,
+        **dict.fromkeys(("Weight_masked", "Edit_replaces"), _BOTH),
         "Steps_times": Feature((0, 6, 70), costly=1),
         "complex": Feature(("", Among("complex64", "complex128")), _COMPLEX, "Weight_dtype"),
         "conjugate": Feature(("", "conjugate"), _COMPLEX, "Weight_view"),
@@ -147,6 +147,8 @@ _CONSTRAINTS: list[Any] = [
         Weight_shape == (2, 3) or not (Weight_transposed or Weight_view == "transposed")
     ),
     *excludes("flat", "Weight_transposed"),
+    *excludes("Weight_masked", "options_weight_decay", "complex"),
+    lambda Weight_masked, Weight_shape: not Weight_masked or Weight_shape != (0,),
     lambda complex, Weight_dtype: not complex or Weight_dtype == "float32",
     lambda complex, Weight_gradients: not complex or Weight_gradients not in ("nan", "inf"),
     lambda HalveRate, lr_shape, lr_vector: not HalveRate or lr_shape is not None or lr_vector,
@@ -170,6 +172,8 @@ _CONSTRAINTS: list[Any] = [
     lambda sparse, flat, Weight_shape: not (sparse and flat) or (Weight_shape == (2, 3) and sparse != "elements"),
     lambda sparse, Weight_shape: sparse != "elements" or Weight_shape == (2, 3),
 ]
+# AdamW alone decays by default.
+_UNDECAYED = Rule(("Weight_masked", "options_weight_decay"), lambda masked, decay: not masked or decay is not None)
 
 
 def _build(algorithm: str, row: Row, details: random.Random) -> Trajectory:
@@ -207,7 +211,7 @@ def _design(algorithm: str) -> Design:
     return Design(
         kinds=(Trajectory, Weight),
         features=features,
-        constraints=_CONSTRAINTS,
+        constraints=_CONSTRAINTS + [_UNDECAYED] * (algorithm == "AdamW"),
         build=partial(_build, algorithm),
         base=("functional.step",),
         operations=operations,

@@ -41,6 +41,7 @@ class Weight:
     # The gradient is passed as a view (strided, transposed, conjugate), or as part of a graph.
     view: str = owned(lambda _, weight: _COMPLEX if weight.view == "conjugate" else _STEP, "", by_value=True)
     unlisted: bool = owned(step_param_owner, False)  # not among `params`, and so left to `step_param`
+    masked: bool = owned(_STEP, False)  # its first entry is -inf
 
 
 class Op(Operation):
@@ -79,8 +80,11 @@ class Trajectory(Case):
         return self
 
     def effective(self) -> Self:
+        # What a decay makes of an infinity depends on the order of a correct rule's operations.
+        decays = self.options.get("weight_decay", self.algorithm == "AdamW")
         return replace(
             self,
+            weights=[replace(one, masked=False) if decays and one.masked else one for one in self.weights],
             ops=possible(self.ops, self) if self.weights else [],
             lr_shape=self.lr_shape if self.lr is not None else None,
         )

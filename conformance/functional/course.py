@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compare import tolerance
 from ..compare.closeness import Closeness, widen
-from ..subject import Subject, trusted
+from ..subject import Subject, masked, trusted
 from .cases import SPARSE, Trajectory, Weight
 from .operations import Edit, HalveRate, Steps
 
@@ -43,20 +43,26 @@ class Course:
     def compare(self, found: list[list[Tensor]]) -> None:
         """`found` are the implementation's weights after each step."""
         with trusted():
-            expected = self._course(self._options, [start.clone() for start in self.start], self.gradients)
+            unmasked = self._course(self._options, [start.clone() for start in self.start], self.gradients)
+        # Without decay no update depends on the weight. So a mask is added last, and widens no tolerance.
+        expected = [
+            exact + masked(exact.new_zeros(exact.shape[1:])) if weight.masked else exact
+            for exact, weight in zip(unmasked, self.case.weights, strict=True)
+        ]
         actual = _stacked(found)
-        floors = [tolerance.rule_floor(*pair) for pair in zip(expected, self.start, strict=True)]
+        floors = [tolerance.rule_floor(*pair) for pair in zip(unmasked, self.start, strict=True)]
         if all(
-            ((one - other).abs() <= floor).all() for one, other, floor in zip(actual, expected, floors, strict=True)
+            (((one - other).abs() <= floor) | (one == other)).all()
+            for one, other, floor in zip(actual, expected, floors, strict=True)
         ):
             return  # no need to find out how much more would be allowed
         with trusted():
             defaults = self._algorithm([torch.zeros(1)], **self._options).defaults
             noisy = self._noisy_courses(defaults)
         closeness = Closeness()
-        for index, exact in enumerate(expected):
+        for index, exact in enumerate(unmasked):
             allowed = tolerance.rule(exact, noisy[index], self.start[index], defaults["lr"])
-            closeness.add_course(f"params[{index}]", actual[index], exact, allowed)
+            closeness.add_course(f"params[{index}]", actual[index], expected[index], allowed)
         closeness.conclude()
 
     def _gradients(self, index: int, weight: Weight) -> Gradients:

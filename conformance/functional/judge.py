@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import transcript
 from ..compare import expect
 from ..errors import Inapplicable, Mismatch, is_worded_assert
-from ..subject import Subject, in_one_buffer, trusted
+from ..subject import Subject, in_one_buffer, masked, trusted
 from ..transcript import Scope, call, sources
 from .cases import Trajectory, Weight
 from .course import Course, as_passed
@@ -47,7 +47,7 @@ class Run:
         self._graphs: list[weakref.ref[Any]] = []  # of the gradients that had one
         names = {name: getattr(subject.impl, name) for name in ("functional_optim_map", "as_functional_optim")}
         names |= {"torch": torch, "nn": nn, "optim": torch.optim, "device": subject.device, "steps": self.steps}
-        self.side = Scope(names | {"randn": self._randn, "in_one_buffer": in_one_buffer})
+        self.side = Scope(names | {"randn": self._randn, "in_one_buffer": in_one_buffer, "masked": masked})
         self.side.run("params = [" + ", ".join(_parameter(at, weight) for at, weight in enumerate(case.weights)) + "]")
         if case.flat:
             self.side.run(
@@ -139,7 +139,9 @@ def _watched(node: Any) -> weakref.ref[Any]:
 
 def _parameter(at: int, weight: Weight) -> str:
     values = call("randn", repr(tuple(weight.shape)), str(at), f"torch.{weight.dtype}" * (weight.dtype != "float32"))
-    values += ".zero_()" * weight.from_zero + ".mT.contiguous().mT" * (weight.transposed and len(weight.shape) > 1)
+    values += ".zero_()" * weight.from_zero
+    values = f"masked({values})" if weight.masked else values
+    values += ".mT.contiguous().mT" * (weight.transposed and len(weight.shape) > 1)
     return values if weight.plain_tensor else f"nn.Parameter({values})"
 
 

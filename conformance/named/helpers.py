@@ -72,11 +72,6 @@ def inverse(epoch: int) -> float:
     return 1 / (1 + epoch)
 
 
-def masked(values: Tensor) -> Tensor:
-    values.view(-1)[:1] = -torch.inf
-    return values
-
-
 def like(model: Tensor, values: Tensor) -> Tensor:
     """Whole `values`, laid out as `model` is. Not collective."""
     if isinstance(model, DTensor):

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from .. import _torch_private
 from ..compare import expect
 from ..errors import Interruption, interrupt
-from ..subject import Subject
+from ..subject import Subject, masked
 from ..transcript import Scope, call
 from . import helpers, optimizers
 from .cases import Param, Program
@@ -28,7 +28,7 @@ _NAMES = {
     **{"torch": torch, "nn": nn, "optim": optim, "lr_scheduler": lr_scheduler, "copy": copy, "pickle": pickle},
     **{"partial": functools.partial, "MappingProxyType": types.MappingProxyType, "suppress": contextlib.suppress},
     **{"PyTorchs": _torch_private.NamedOptimizer, "Interruption": Interruption, "interrupt": interrupt},
-    "snapshot": expect.snapshot,
+    **{"snapshot": expect.snapshot, "masked": masked},
 }
 GIVEN = {"": "{}", "read-only": "MappingProxyType({})", "pairs": "list({}.items())", "generator": "iter({}.items())"}
 PASSINGS = ("", "factory", "partial", "args", "keywords", "module")
