@@ -254,6 +254,7 @@ def _build(row: Row, details: random.Random) -> Training:
     own = {name: value for name, value in fields(row, Training).items() if value is not None}
     own |= {"device_id": row["device_id"] or row["no_device"]}
     own |= {"sharded_late": not row["optimizer_first"] and details.random() < 0.5}
+    own |= {"gathered": row["Block_sharded"] and details.random() < 0.3}
     return Training(details.randrange(100), found, **own)
 
 

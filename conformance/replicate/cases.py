@@ -92,6 +92,7 @@ class Training(Case):
     device_id: str = owned(lambda case, _: "replicate.device-id" + ".none" * (case.device_id == "none"), "", True)
     bad_option: str = owned("replicate.bad-option", "")  # a first call has it
     ops: list[Op] = field(default_factory=list)
+    gathered: bool = owned("replicate.fully-shard", False)  # sharded blocks are, when the first forward begins
 
     def options(self) -> dict[str, Any]:
         """Those of DDP."""
@@ -119,7 +120,7 @@ class Training(Case):
         unused |= {} if any(block.ignored for block in blocks) else {"ignored_in": "", "ignore_list": ""}
         unused |= {} if self.find_unused_parameters else {"skip_all_reduce_unused_params": None}
         unused |= {} if self.apart else {"slightly": ""}
-        unused |= {} if any(block.sharded for block in blocks) else {"sharded_late": False}
+        unused |= {} if any(block.sharded for block in blocks) else {"sharded_late": False, "gathered": False}
         return replace(self, blocks=blocks, ops=possible(self.ops, self.start()), **unused)
 
 

@@ -199,6 +199,8 @@ class Side(Scope):
         """The source of a call."""
         if not self.state.started:
             self.weigh()
+            for path in self._marked("sharded") if self.case.gathered else ():
+                self.run(f"{path}.unshard()")
         step = len(self.records) + 1
         x = call("batch", *map(str, (step, *part))) + ".cpu()" * (self.case.device_id in ("device", "index"))
         at = call("Moment", "rank", str(step), sync="False" * (not sync), fails="True" * fails)

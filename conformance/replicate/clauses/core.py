@@ -196,7 +196,7 @@ def ignored(subject: Subject, case: Training) -> None:
     Training(blocks=[Block(sharded=True), Block()], apart=True, ops=THRICE),
     Training(blocks=[Block(), Block(sharded=True, depth=2)], apart=True, ops=THRICE),
     Training(blocks=[Block(), Block(sharded=True)], sharded_late=True, apart=True, ops=THRICE),
-    Training(blocks=[Block("batch-norm", sharded=True), Block()], ops=THRICE),
+    *(Training(blocks=[Block("batch-norm", sharded=True), Block()], gathered=on, ops=THRICE) for on in (False, True)),
     Training(ops=[RefuseSharded()]),
 )
 def with_fully_shard(subject: Subject, case: Training) -> None:
