@@ -30,7 +30,7 @@ def test_the_catalogue_covers_every_clause_and_still_applies():
             compile(text, name, "exec")
 
 
-@pytest.mark.parametrize("name", [n for n in random.Random(0).sample(sorted(FAULTS), 12) if not FAULTS[n].missed])
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(FAULTS), 12))
 def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
     assert blamed(FAULTS[name].plant(tmp_path), FAULTS[name].clause)[0] == FAULTS[name].clause
 

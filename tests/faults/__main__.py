@@ -1,6 +1,6 @@
 """`python -m tests.faults [GLOB ...]` plants each fault in turn and prints the catch rate. Exit 1 if one survives.
 
-A fault counts as caught only by the clause that it violates. One that is marked `missed` is not run.
+A fault counts as caught only by the clause that it violates.
 """
 
 import sys
@@ -17,9 +17,6 @@ def main(globs):
         sys.exit(f"no fault's name or clause matches {globs}")
     caught = set()
     for fault in faults:
-        if fault.missed:
-            print(f"{'missed':<8} {fault.name:<46} {fault.clause}")
-            continue
         with tempfile.TemporaryDirectory() as folder:
             clause, failure = blamed(fault.plant(folder), fault.clause)
         caught |= {fault.name} if clause == fault.clause else set()
@@ -28,7 +25,7 @@ def main(globs):
         print(f"{verdict:<8} {fault.name:<46} {fault.clause}", how, flush=True)
     for label, share in (("blind", [fault for fault in faults if fault.blind]), ("all", faults)):
         print(f"{label}: caught {sum(fault.name in caught for fault in share)} of {len(share)}")
-    return int(len(caught) < sum(not fault.missed for fault in faults))
+    return int(len(caught) < len(faults))
 
 
 sys.exit(main(sys.argv[1:] or ["*"]))

@@ -17,7 +17,6 @@ class Fault:
     story: str
     edits: list
     blind: bool
-    missed: bool = False  # no case catches it yet
 
     def sources(self):
         """The edited files, by their path in the package."""
