@@ -25,6 +25,7 @@ The judge is the wrapped optimizer alone, never interrupted. After a load, core 
 `state_dict()` and do not change them. They use at most one empty group, and no state of another dtype than its
 parameter. A scheduler's own options are `initial_lr`, `max_lr`, `min_lr`, `base_momentum`, `max_momentum` and `swa_lr`.
 A warning may come through `warnings` or `logging`. On an accelerator, saved state is on the device of the live state.
+A checkpoint may list its groups in any order, but for empty ones among each other.
 
 An optimizer whose checkpoints have another layout fails the clauses that read or edit one: `named.save.format`,
 `named.tied`, `named.fsdp.resume`, `named.shards.*`, and of `named.load.*` `partial`, `mismatch`, `shape`, `atomic`,
@@ -36,7 +37,7 @@ compare the live `state` and `param_groups`, if those are right after the plaine
 A functional optimizer is built as `cls(params, *args, _allow_empty_param_list=False, **kwargs)` and takes gradients as
 arguments: `step(gradients)` for its `params`, `step_param(param, grad)` for any one. The judge is the `torch.optim`
 class. Core checks pass options by keyword, `lr` among them, and only those that PyTorch's functional class takes
-too.""",
+too. The map need not be mutable.""",
     "replicate": """\
 `replicate(module, ignored_modules=None, **kwargs)`, where `kwargs` are `device_id` and those of
 `DistributedDataParallel`.
