@@ -81,7 +81,7 @@ class Training(Case):
     groups: str = owned("replicate.groups", "")  # a key of side.GROUPINGS
     arguments: str = owned("replicate.in-place", "", by_value=True)  # a key of model.ARGUMENTS
     output: str = owned("replicate.in-place", "", by_value=True)  # a key of model.OUTPUTS
-    subclass: bool = owned("replicate.in-place", False)  # with special methods of its own
+    subclass: bool = owned("replicate.in-place", False)  # of each layer, and of the root with special methods
     siblings: bool = owned(_COMPOSE, False)  # each block is replicated, and not the root
     compiled: str = owned(_COMPOSE, "", by_value=True)  # "outside" or "inside" of `replicate`
     optimizer: str = owned("replicate.training", "")

@@ -204,6 +204,12 @@ def layer(kind: str) -> nn.Module:
     return _OWN[kind]()
 
 
+def subclassed(module: nn.Module) -> nn.Module:
+    """As a user's subclass of a layer, which a test of the exact type or of its name overlooks."""
+    module.__class__ = type("Derived", (type(module),), {})
+    return module
+
+
 # The source of each.
 LAYERS = {
     "linear": "nn.Linear(4, 4)",

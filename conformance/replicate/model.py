@@ -148,7 +148,8 @@ def source(case: Training) -> list[str]:
     blocks, later = [], []
     for index, block in enumerate(case.blocks):
         name, layer = name_of(index), LAYERS[block.kind]
-        blocks.append(f"{name}={'Nest(' * block.depth}{layer}{')' * block.depth}")
+        made = f"subclassed({layer})" if case.subclass else layer
+        blocks.append(f"{name}={'Nest(' * block.depth}{made}{')' * block.depth}")
         path = f"model.{name}" + ".b1" * block.depth
         before = f"model.{name_of(index - 1)}" + ".b1" * case.blocks[index - 1].depth
         lines = {

@@ -97,6 +97,7 @@ def ignore_list(subject: Subject, case: Training) -> None:
     Training(blocks=[Block(), Block("sparse-bag", depth=1)], ops=THRICE),
     Training(blocks=[Block("sparse-embedding"), Block()], ops=[CommHook("local"), *THRICE]),
     Training(blocks=[Block("sparse-embedding"), Block()], groups="alone", ops=[Train()]),
+    Training(blocks=[Block("sparse-embedding"), Block("sparse-bag")], subclass=True, ops=[Train()]),
 )
 def sparse(subject: Subject, case: Training) -> None:
     """Sparse embedding gradients are DDP's."""
