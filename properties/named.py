@@ -23,7 +23,7 @@ _NAMES = {
     "digits": ["1", "0", "10", "2", "01", "-1"],
     "case-and-space": ["W", "w", " w", "", "größe", "权重"],
 }
-_NOTES = Among(0, False, "", "decay", [1, 2], (1, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1, "none")
+_NOTES = Among(0, False, "", "decay", [1, 2], (None, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1, "none")
 _FLAWS = ("", Among(*groups.FLAWS_OF_ADDITIONS[:3]), "repeated", Among(*list(groups.FLAWS)[4:]))
 _FORMS_OF_PARAMS = ("", Among("tuple", "view"), "generator", "tensor")
 _BOTH = (False, True)

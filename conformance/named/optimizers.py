@@ -204,7 +204,8 @@ WRAPPED = {
     "RAdam": Wrapped(optim.RAdam, _ADAM),
     "NAdam": Wrapped(optim.NAdam, _ADAM, own_dtypes=True),
     "ASGD": Wrapped(optim.ASGD, _COMMON, {"t0": 1.0}, own_dtypes=True),
-    "Adafactor": Wrapped(optim.Adafactor, _COMMON, real_only=True, matrices_only=True),
+    # Its default eps is that of the first parameter's dtype, so the update would depend on the order.
+    "Adafactor": Wrapped(optim.Adafactor, _COMMON, {"eps": (1e-3, 1e-3)}, real_only=True, matrices_only=True),
     "Muon": Wrapped(optim.Muon, {"weight_decay": 0.37, "momentum": 0.3}, real_only=True, matrices_only=True),
     "SparseAdam": Wrapped(optim.SparseAdam, {"betas": (0.3, 0.4)}, real_only=True, matrices_only=True, sparse=True),
     "SparseMomentum": Wrapped(
