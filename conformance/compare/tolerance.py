@@ -165,7 +165,12 @@ def rule(exact: Tensor, noisy: Tensor, start: Tensor, lr: float) -> Tensor:
     spread = (noisy - exact[:, None]).abs().nan_to_num(nan=math.inf, posinf=math.inf).amax(dim=1)
     allowed = (_DRIFT_MULTIPLE * spread + floor).nan_to_num(nan=math.inf, posinf=math.inf)
     # Where the trusted side is NaN in any precision, so must the implementation be.
-    return allowed.cummax(dim=0).values.masked_fill(exact.isnan() & noisy.isnan().all(dim=1), 0)
+    certain = exact.isnan() & noisy.isnan().all(dim=1)
+    if start.is_complex():
+        # A complex product turns an infinity, or a NaN in one part, into NaN in both. Two real products do not.
+        spreads = exact.isinf().any(dim=-1) | (exact[..., 0].isnan() != exact[..., 1].isnan())
+        certain[1:] &= ~spreads.cummax(dim=0).values[:-1, ..., None]
+    return allowed.cummax(dim=0).values.masked_fill(certain, 0)
 
 
 # Against one process that trains on the whole batch
