@@ -27,6 +27,7 @@ _OPERATIONS = (
     *(ops.Bystander, ops.Refuse, ops.RefuseDevice, ops.RefuseSharded),
 )
 _KINDS = ("kind", "extreme", "many", "own_buffers", "buffers", "sparse")  # each adds a block
+_USED_ALIKE = ("", "never", "first-step", "later-steps")  # by all ranks
 
 _FEATURES: dict[str, Any] = {
     "kind": Feature(
@@ -181,8 +182,9 @@ _CONSTRAINTS: list[Any] = [
         Rule((name, "buffers"), lambda on, buffers: not on or buffers != "buffers")
         for name in ("InferFirst", "Evaluate_inference")
     ),
-    # SyncBatchNorm communicates. If ranks use other layers, its collectives and DDP's come in different orders.
+    # These layers communicate. If ranks use other layers, their collectives and DDP's come in different orders.
     *excludes("buffers", "Block_used", when="sync-batch-norm".__eq__),
+    *excludes("Block_used", "Block_sharded", "own_replica", when=lambda used: used not in _USED_ALIKE),
     *excludes("own_buffers", "InferFirst", "Evaluate_inference"),
     # A maximum has no meaning for these.
     lambda CommHook, CommHook_kind, extreme: (

@@ -12,6 +12,7 @@ from conformance.case import from_data, to_data
 from conformance.named.optimizers import WRAPPED
 from conformance.ranks.launcher import Placement
 from conformance.replicate.layers import LAYERS
+from conformance.replicate.model import USAGE
 from conformance.runner.settings import Settings
 from conformance.trainer.cases import Job
 from properties import functional, named, replicate, trainer
@@ -137,6 +138,15 @@ def test_every_optimizer_and_layer_is_drawn():
     assert {block.kind for id in ids for case in cases(id) for block in case.blocks} == LAYERS.keys() - {
         "sync-batch-norm"
     }
+
+
+@pytest.mark.parametrize("id", ["replicate.ignored", "replicate.fully-shard"])
+def test_ranks_use_the_same_layers_where_a_layer_communicates(id):
+    """Otherwise the order of collectives differs between ranks, and plain DDP aborts too."""
+    communicating = [case for case in cases(id) if any(block.sharded or block.own_replica for block in case.blocks)]
+    usages = {block.used for case in communicating for block in case.blocks}
+    assert "never" in usages
+    assert [usage for usage in usages if "rank" in USAGE[usage]] == []
 
 
 def test_an_accelerator_adds_features():
