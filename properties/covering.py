@@ -25,14 +25,15 @@ class Cover:
         self.details = random.Random(f"{seed} {clause_id} {table.names}")
         self.due = table.due(clause_id)
         self.last_choice: Choice = []
+        self._last_bits = 0
 
     def cases(self) -> Iterator[Case]:
         """Each value of the clause's own alone, and then in company."""
         pending = self.details.sample(self.due, len(self.due))
         for combination in [one for one in self.due if len(one.items) == 1 and not one.order]:
             if case := self.case_with(combination, density=0):
+                pending = self._left(pending)
                 yield case
-                pending = self._left(pending, case)
         yield from self._covering(pending)
 
     def again_with(self, anchor: Row) -> Iterator[Case]:
@@ -48,9 +49,10 @@ class Cover:
         # Those with the most values first, since each of these needs a case of its own.
         pending.sort(key=lambda one: -sum(len(self.table.features[at].values) for at, _ in one.items))
         while pending:
-            if case := self.case_with(pending[0], self.table.design.density, pending, tries):
+            case = self.case_with(pending[0], self.table.design.density, pending, tries)
+            pending = self._left(pending) if case else pending[1:]
+            if case:
                 yield case
-            pending = self._left(pending, case) if case else pending[1:]
 
     def at_random(self, density: float) -> Case | None:
         cheap = (one for one in self.details.choices(self.due, k=9) if self.table.costly.isdisjoint(one.items))
@@ -63,17 +65,18 @@ class Cover:
             crowded = attempt < 3  # the company may be what is in its way
             choice = self._choose(first, pending if crowded else (), density if crowded else min(density, 0.05))
             case = self._build(self.table.row(choice, self.details), first.order)
-            if self.table.bits(case) & first.bits == first.bits and self.is_own(case):
-                self.last_choice = choice
+            if (bits := self.table.bits(case)) & first.bits == first.bits and self.is_own(case):
+                self.last_choice, self._last_bits = choice, bits
                 return case
         return None
 
     def is_own(self, case: Case) -> bool:
         """Whether the clause is the strictest owner in the case. The first of a design needs no feature."""
-        return max([min(self.table.places), *map(strictness, owners(case))]) == self.place
+        return max([self.table.first_place, *map(strictness, owners(case))]) == self.place
 
-    def _left(self, pending: list[Combination], case: Case) -> list[Combination]:
-        found = self.table.bits(case)
+    def _left(self, pending: list[Combination]) -> list[Combination]:
+        """Those that the last case lacks."""
+        found = self._last_bits
         return [one for one in pending if one.bits & found != one.bits]
 
     def _choose(self, first: Combination, pending: Sequence[Combination], density: float) -> Choice:
@@ -96,7 +99,7 @@ class Cover:
             if taken == _MOST_TAKEN:
                 break
         for at in details.sample(table.drawn, len(table.drawn)):
-            chance = density * (2 if table.places[at] in (self.place, min(table.places)) else 1) / (3 if costly else 1)
+            chance = density * (2 if table.places[at] in (self.place, table.first_place) else 1) / (3 if costly else 1)
             cheap = len(table.features[at].values) - table.features[at].costly
             if at not in fixed and table.places[at] <= self.place and cheap > 1 and details.random() < chance:
                 take([(at, details.randrange(1, cheap))])

@@ -3,15 +3,17 @@
 import dataclasses
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from conformance.case import Case, Operation
 from conformance.ownership import name_of
 
 Row = dict[str, Any]
+
+_SIMPLE = {bool, int, float, str, tuple, type(None)}
 
 
 class Among:
@@ -106,7 +108,11 @@ class Design:
         return Rule((name, kind.__name__), lambda value, present: present or value is self.plain(name))
 
     def fields_of(self, kind: type) -> list[str]:
-        return [name for name in self.features if name.startswith(f"{kind.__name__}_")]
+        return self._of_operations[kind]
+
+    @cached_property
+    def _of_operations(self) -> dict[type, list[str]]:
+        return {kind: [n for n in self.features if n.startswith(f"{kind.__name__}_")] for kind in self.operations}
 
     def operation(self, kind: Any, row: Row, details: random.Random) -> Operation:
         indices = {one.name: details.randrange(12) for one in _fields(kind) if one.metadata.get("index")}
@@ -120,19 +126,15 @@ class Design:
         feature = self.features[name]
         return (feature.values if isinstance(feature, Feature) else feature)[0]
 
-    def facts(self, case: Case) -> Iterator[tuple[str, Any]]:
+    def facts(self, case: Case) -> list[tuple[str, Any]]:
         """What a finished case holds, by the path of each field."""
-        yield from self.read(case)
-        yield from _facts(case)
+        return [*self.read(case), *_facts(case)]
 
 
 def given(row: Row, prefix: str) -> Row:
     """The values under a prefix that are present, by the rest of their names."""
-    return {
-        name.removeprefix(f"{prefix}_"): value
-        for name, value in row.items()
-        if name.startswith(f"{prefix}_") and value is not None
-    }
+    start = f"{prefix}_"
+    return {name[len(start) :]: value for name, value in row.items() if value is not None and name.startswith(start)}
 
 
 def fields(row: Row, kind: type) -> Row:
@@ -145,13 +147,19 @@ def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(kind)
 
 
-def _facts(value: Any) -> Iterator[tuple[str, Any]]:
-    yield type(value).__name__, True
-    for name, present in vars(value).items():
-        path = name_of(type(value), name)
-        yield path, present
-        for item in present if isinstance(present, list) else [present]:
+@cache
+def _paths(kind: type) -> dict[str, str]:
+    return {one.name: name_of(kind, one.name) for one in _fields(kind)}
+
+
+def _facts(value: Any) -> list[tuple[str, Any]]:
+    paths = _paths(type(value))
+    own = [(paths[name], present) for name, present in vars(value).items()]
+    found = [(type(value).__name__, True), *own]
+    for path, present in own:
+        for item in () if type(present) in _SIMPLE else present if isinstance(present, list) else [present]:
             if isinstance(item, dict):
-                yield from ((f"{path}_{key}", inner) for key, inner in item.items())
+                found += [(f"{path}_{key}", inner) for key, inner in item.items()]
             elif dataclasses.is_dataclass(item):
-                yield from _facts(item)
+                found += _facts(item)
+    return found

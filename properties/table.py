@@ -35,6 +35,7 @@ class Table:
         self.design, self.strength, declared = design, strength, design.declared()
         self.names, self.features = list(declared), list(declared.values())
         self.places = [strictness(feature.owner) for feature in self.features]
+        self.first_place = min(self.places)
         self.drawn = [at for at, one in enumerate(self.features) if one.owner in (*chosen, *design.base)]
         self.costly = {
             (at, len(one.values) - 1 - back) for at, one in enumerate(self.features) for back in range(one.costly)
@@ -57,7 +58,7 @@ class Table:
         if self._due is None:
             self._due = defaultdict(list)
             for combination in itertools.chain(self._combinations(), self._orders()):
-                self._due[self._first_place(combination.items)].append(combination)
+                self._due[self._place_of(combination.items)].append(combination)
         return self._due[strictness(clause_id)]
 
     def bits(self, case: Case, missed: Collection[str] = ()) -> int:
@@ -129,7 +130,7 @@ class Table:
 
     def _combinations(self) -> Iterator[Combination]:
         counts_plain = [
-            bool(values[0][0]) and place == min(self.places)
+            bool(values[0][0]) and place == self.first_place
             for values, place in zip(self._members, self.places, strict=True)
         ]
         values = {at: range(not counts_plain[at], len(self._members[at])) for at in self.drawn}
@@ -146,7 +147,7 @@ class Table:
                 if all(at in self.drawn for at, _ in items):
                     yield Combination(self._bit[pair], items, pair)
 
-    def _first_place(self, items: tuple[Item, ...]) -> int:
+    def _place_of(self, items: tuple[Item, ...]) -> int:
         """Of the first clause that can draw these items together, or -1."""
         plain, least = [0] * len(self.names), max(self.places[at] for at, _ in items)
         if self.extend(plain, (), items, least):
