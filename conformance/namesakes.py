@@ -94,7 +94,12 @@ def _package(namespace: dict[str, Any]) -> str:
 
 def _is_ours(namespace: dict[str, Any]) -> bool:
     top = _package(namespace)
-    return top in OWN_PACKAGES and Path(namespace.get("__file__") or "/").resolve().is_relative_to(ROOT / top)
+    return top in OWN_PACKAGES and _lies_in(namespace.get("__file__") or "/", top)
+
+
+@cache  # pickle asks for each class in each case
+def _lies_in(file: str, top: str) -> bool:
+    return Path(file).resolve().is_relative_to(ROOT / top)
 
 
 @cache

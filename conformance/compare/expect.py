@@ -13,6 +13,8 @@ from .._torch_private import ShardedTensor
 from ..errors import Mismatch, is_worded_assert
 from . import tally
 
+_PLAIN, _DISTRIBUTED = (Tensor, torch.nn.Parameter), (ShardedTensor, DTensor)
+
 _brief = reprlib.Repr()
 _brief.maxother = _brief.maxstring = 120
 _brief.maxlist = _brief.maxdict = 16
@@ -69,7 +71,9 @@ def snapshot(value: Any) -> Any:
 def same(what: str, actual: Any, expected: Any) -> None:
     """Equal to the last bit, and of the same types, dtypes and devices, through any nesting."""
     tally.compared()
-    if isinstance(expected, ShardedTensor | DTensor) or isinstance(actual, ShardedTensor | DTensor):
+    if type(expected) in _PLAIN and type(actual) in _PLAIN:  # by far the commonest, and `isinstance` is slow on them
+        _same_tensor(what, actual, expected)
+    elif isinstance(expected, _DISTRIBUTED) or isinstance(actual, _DISTRIBUTED):
         same(what, snapshot(actual), snapshot(expected))
     elif isinstance(expected, Tensor) and isinstance(actual, Tensor):
         _same_tensor(what, actual, expected)
@@ -100,7 +104,8 @@ def same_form(what: str, actual: Tensor, expected: Tensor) -> None:
 
 def _same_tensor(what: str, actual: Tensor, expected: Tensor) -> None:
     same_form(what, actual, expected)
-    actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
+    if expected.layout != torch.strided:
+        actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
     if not torch.equal(actual, expected):
         wrong = (actual != expected) & ~(actual.isnan() & expected.isnan())
         if wrong.any():

@@ -1,5 +1,6 @@
 """What `torch.optim` makes of a trajectory, and how far round-off may take a correct implementation from it."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -112,7 +113,8 @@ class Course:
         disturb: Callable[[int, Tensor], None] | None = None,
     ) -> list[Tensor]:
         optimizer = self._algorithm(params, **options, foreach=False)
-        course = []
+        # The step's wrappers take a third of its time, and run any global hook that the implementation has set.
+        take_step, course = inspect.unwrap(self._algorithm.step), []
         for step, row in enumerate(gradients):
             optimizer.param_groups[0]["lr"] *= 0.5 ** self._halvings.count(step)
             for index, (param, gradient) in enumerate(zip(params, row, strict=True)):
@@ -123,7 +125,7 @@ class Course:
                     state = (value for key, value in optimizer.state.get(param, {}).items() if key != "step")
                     for tensor in (param, param.grad, *state):
                         disturb(index, tensor)
-            optimizer.step()
+            take_step(optimizer)
             course.append([param.clone() for param in params])
         return _stacked(course)
 
@@ -156,7 +158,7 @@ def _nudged(defaults: dict[str, Any], eps: float) -> dict[str, Any]:
 
 
 def _laid_out(values: Tensor, weight: Weight) -> Tensor:
-    return values.mT.contiguous().mT.clone() if weight.transposed and values.dim() > 1 else values.clone()
+    return values.mT.contiguous().mT if weight.transposed and values.dim() > 1 else values
 
 
 def as_passed(gradient: Tensor | None, weight: Weight) -> Tensor | None:

@@ -21,7 +21,7 @@ def play(subject: Subject, case: Training) -> None:
     with trusted():
         ddp = Side(subject, case)
         ddp.play()
-        ddp.share_masses()
+        ddp.masses.share()
     theirs = Side(subject, case, ddp)
     try:
         theirs.play()
@@ -42,21 +42,22 @@ def _compare(theirs: Side, ddp: Side) -> None:
     for step, (found, expected) in enumerate(zip(theirs.records, ddp.records, strict=False), 1):
         expect.same("the names of the parameters", sorted(found.parameters), sorted(expected.parameters))
         for name, (weight, _) in expected.parameters.items():
-            closeness.add(step, f"the weight {name}", found.parameters[name][0], weight, 0.0)
+            if not _equal(actual := found.parameters[name][0], weight):
+                closeness.add(step, f"the weight {name}", actual, weight, 0.0)
         closeness.next_phase()
         for name, buffer in expected.buffers.items():
             closeness.add(step, f"the buffer {name}", found.buffers.get(name), buffer, 0.0)
         closeness.next_phase()
         for name, (weight, gradient) in expected.parameters.items():
-            if not _equal(actual := found.parameters[name][1], gradient):
-                mass = expected.mass.get(name, torch.zeros((), device=weight.device))
+            if not _equal(actual_gradient := found.parameters[name][1], gradient):
+                mass = ddp.masses.of(step, name)
                 additions = size + (step if any(getattr(op, "keeps", False) for op in ddp.case.ops) else 1)
                 # `mass` is a mean over the world, and a gradient may be that of a smaller group.
                 allowed = tolerance.reduction(mass, weight.dtype, additions * size / len(ddp.peers))
                 allowed = allowed + (tolerance.round_off(gradient, exact()[step - 1][name]) if is_plain else 0)
                 # It is a mean of the finite terms, and a reduction may add before it divides.
                 overflows = mass * size >= torch.finfo(weight.dtype).max
-                closeness.add(step, f"the gradient of {name}", actual, gradient, allowed, overflows)
+                closeness.add(step, f"the gradient of {name}", actual_gradient, gradient, allowed, overflows)
         closeness.add(step, "the output", found.output, expected.output, 0.0)
     closeness.conclude()
     if not theirs.stopped:

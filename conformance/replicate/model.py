@@ -3,6 +3,7 @@
 import dataclasses
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -108,7 +109,7 @@ class Model(nn.Module):
 
     def _through(self, name: str, x: Tensor, at: Moment) -> Tensor:
         block = getattr(self, name)
-        floats = (tensor for tensor in (*block.parameters(), *block.buffers()) if tensor.is_floating_point())
+        floats = (tensor for tensor in chain(block.parameters(), block.buffers()) if tensor.is_floating_point())
         # With an input of its own, a block's share of that gradient is added up first, whatever wraps the block.
         inner, call = x.to(next(floats, x).dtype).view_as(x), self.routes.get(name, block)
         if name in self.checkpointed:

@@ -83,7 +83,7 @@ class Train(Pass):
         if CLEARINGS[before] and side.records:
             side.run(CLEARINGS[before])
         if before in ("none", "zero") and side.records:
-            side.forget_contributions()
+            side.masses.clear()
         names = ["output", *(f"output{part + 1}" for part in range(1, max(self.forwards, 2 * self.alternating)))]
         for part, name in enumerate(names):
             self.call(side, name, self.syncs ^ (self.alternating and part % 2 == 1), *[part] * bool(part))

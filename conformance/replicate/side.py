@@ -3,11 +3,10 @@
 import contextlib
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +15,6 @@ import reference
 
 from .. import _torch_private
 from ..compare import expect
-from ..compare.closeness import widen
 from ..compare.gathering import assign
 from ..errors import Interruption
 from ..named.helpers import through_a_file
@@ -25,6 +23,7 @@ from ..subject import Subject
 from ..transcript import Scope, call, sources, within
 from . import helpers, layers, model
 from .cases import SPARSE, Training
+from .masses import Masses
 from .observer import Observation, observe
 from .plain import PlainDdp, names_under
 
@@ -57,12 +56,11 @@ _NAMES = {
 
 @dataclass
 class Record:
-    """What one pass left on this rank. `mass` is the judge's sum of absolute contributions to each gradient."""
+    """What one pass left on this rank."""
 
     output: Tensor | None
     parameters: Observation
     buffers: dict[str, Tensor]
-    mass: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Side(Scope):
@@ -80,8 +78,7 @@ class Side(Scope):
         super().__init__({**_NAMES, **own}, shown=judge is not None)
         self.records: list[Record] = []
         self.stopped, self._syncs, self._training = False, True, True
-        self._mass: dict[str, Tensor] = {}
-        self._weighed: set[Tensor] = set()
+        self.masses = Masses(subject)  # they stay empty on the implementation's side
 
     @property
     def model(self) -> model.Model:
@@ -209,19 +206,13 @@ class Side(Scope):
             model.ARGUMENTS[self.case.arguments].format(x, at),
         )
 
-    def forget_contributions(self) -> None:
-        for mass in self._mass.values():
-            mass.zero_()
-
     def record(self, output: Tensor | None) -> None:
         called = self.model if self.case.siblings else self["replicated"]
         parameters = observe(self.subject.impl if self.judge else None, called, self.model)
         buffers = expect.snapshot(dict(self.model.named_buffers()))
-        self.records.append(
-            Record(
-                expect.snapshot(output), parameters, buffers, {name: mass.clone() for name, mass in self._mass.items()}
-            )
-        )
+        self.records.append(Record(expect.snapshot(output), parameters, buffers))
+        if not self.judge:
+            self.masses.end_pass()
 
     def update(self) -> None:
         """An optimizer gets the judge's gradients, once its own are recorded. So the weights stay bit-equal."""
@@ -235,24 +226,8 @@ class Side(Scope):
         self.run("optimizer.step()")
 
     def weigh(self) -> None:
-        """What goes into each gradient bounds the round-off of any reduction."""
-        for name, param in self.model.named_parameters() if not self.judge else ():
-            if param.requires_grad and param not in self._weighed:
-                self._weighed.add(param)
-                self._mass[name] = widen(torch.zeros(param.shape, dtype=param.dtype, device=self.subject.device))
-                param.register_hook(partial(_add_to, self._mass[name], 1 / self.subject.world_size))
-
-    def share_masses(self) -> None:
-        if masses := [mass for record in self.records for mass in record.mass.values()]:
-            flat = torch.cat([mass.flatten() for mass in masses])
-            dist.all_reduce(flat)
-            for mass, total in zip(masses, flat.split([mass.numel() for mass in masses]), strict=True):
-                mass.copy_(total.view_as(mass))
-
-
-def _add_to(mass: Tensor, share: float, gradient: Tensor | None) -> None:
-    if gradient is not None and type(gradient) is Tensor:
-        mass.add_(widen(gradient).abs_().nan_to_num_(nan=0.0, posinf=0.0), alpha=share)
+        if not self.judge:
+            self.masses.watch(self.model)
 
 
 def _grouping(subject: Subject, case: Training) -> tuple[list[int], dict[str, Any]]:
