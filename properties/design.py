@@ -148,7 +148,7 @@ def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
 
 
 @cache
-def _paths(kind: type) -> dict[str, str]:
+def _paths(kind: Any) -> dict[str, str]:
     return {one.name: name_of(kind, one.name) for one in _fields(kind)}
 
 
