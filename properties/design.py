@@ -153,7 +153,7 @@ def _paths(kind: Any) -> dict[str, str]:
 
 
 def _facts(value: Any) -> list[tuple[str, Any]]:
-    paths = _paths(type(value))
+    paths = _paths(value.__class__)
     own = [(paths[name], present) for name, present in vars(value).items()]
     found = [(type(value).__name__, True), *own]
     for path, present in own:

@@ -1,6 +1,7 @@
 """The features of the part `named_optimizer`, and the constraints among them."""
 
 import dataclasses
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -127,6 +128,11 @@ def _other_dtypes(optimizer: str, dtype: str) -> bool:
     return WRAPPED[optimizer].foreign_state or (WRAPPED[optimizer].own_dtypes and dtype != "float32")
 
 
+def _ends(optimizer: str, dtype: str) -> bool:
+    """Whether the steps after an initial `init_state()` are left open, so that no operation can follow it."""
+    return not WRAPPED[optimizer].eager and (not WRAPPED[optimizer].in_registry or dtype == "float16")
+
+
 _OF_THE_SETUP: list[Any] = [
     # What torch.optim takes.
     lambda optimizer, Param_shape: not WRAPPED[optimizer].matrices_only or Param_shape in ((2, 3), (70, 64)),
@@ -238,6 +244,14 @@ _CONSTRAINTS: list[Any] = [
     ),
     *excludes("optimizer", "Exchange", when=lambda name: not WRAPPED[name].differentiable),
     *excludes("precision", "Exchange", "CheckpointHooks", "InitState_first"),
+    *(
+        Rule(
+            (name, "InitState_first", "optimizer", "Param_dtype"),
+            lambda on, first, *of: not (on and first and _ends(*of)),
+        )
+        for name in ops.__all__
+        if name != "InitState"
+    ),
     *excludes("Exchange", "tied", "confusable", "Schedule"),
     lambda LoadAhead, count, spare, Param_frozen: not LoadAhead or count - spare - Param_frozen > 1,
     lambda LoadReshaped_how, count, Param_shape: (
@@ -248,6 +262,10 @@ _CONSTRAINTS: list[Any] = [
         LoadUnmatched_kind != "split" or count - spare > max(filled_groups, 1)
     ),
     lambda LoadUnmatched_kind, spare: LoadUnmatched_kind != "ungrouped" or spare,
+    # Such a group takes all spare parameters, and cannot be added after the load.
+    lambda LoadUnmatched_kind, AddGroup_size, optimizer: (
+        LoadUnmatched_kind != "ungrouped" or not AddGroup_size or WRAPPED[optimizer].differentiable
+    ),
     lambda ScaledSteps, Param_dtype: not ScaledSteps or Param_dtype in ("float32", "float64"),
     lambda count, spare, Param_frozen: count > 2 or not (spare and Param_frozen),
     # What fully_shard and DTensor take.
@@ -341,11 +359,15 @@ def _read(case: Program) -> Iterator[tuple[str, Any]]:
 
 
 def _shards(row: Row, details: random.Random) -> Shards:
-    cut = [Shard(rank, details.randrange(2, 5) if row["uneven"] else 2) for rank in row["ranks"]]
+    ranks, targets = row["ranks"], list(range(6))
+    if row["relayout"] == "swap":  # of two shards that are on different ranks at any world size, or nothing changes
+        ranks = (1, 0) if ranks == (1, 1) else ranks
+        targets = [at for at, (one, other) in enumerate(itertools.pairwise(ranks)) if abs(one - other) == 1]
+    cut = [Shard(rank, details.randrange(2, 5) if row["uneven"] else 2) for rank in ranks]
     return Shards(
         details.randrange(100),
         cut,
-        target=details.randrange(6),
+        target=details.choice(targets),
         overwritten=details.random() < 0.5,
         **fields(row, Shards),
     )

@@ -55,10 +55,24 @@ def test_a_pair_that_is_missing_is_named():
     assert len(found) > 0.9 * due
 
 
-def test_deep_has_every_triple():
-    id = "trainer.schedule"
+@pytest.mark.parametrize("id", ["trainer.schedule", "named.shards.layout"])
+def test_deep_has_every_triple(id):
     assert lacking(id, cases(id), profile="deep")
     assert lacking(id, cases(id, profile="deep"), profile="deep") == []
+
+
+@pytest.mark.parametrize(("optimizer", "due"), [("Adam", True), ("Factored", False)])
+def test_no_operation_is_due_after_one_that_ends_the_case(optimizer, due):
+    (table,) = tables("named.init-state.pure", Settings())
+    items = [table.item("InitState_first", True), table.item("optimizer", optimizer), table.item("Resume", True)]
+    assert bool(table.extend([0] * len(table.names), (), items, max(table.places))) == due
+
+
+def test_shards_are_swapped_only_between_ranks():
+    swaps = [case for case in cases("named.shards.layout") if case.relayout == "swap"]
+    pairs = [case.shards[case.target % (len(case.shards) - 1) :][:2] for case in swaps]
+    assert pairs
+    assert all(one.rank % size != other.rank % size for one, other in pairs for size in (2, 3))
 
 
 @pytest.mark.parametrize("strength", [2, 3])
