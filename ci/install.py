@@ -3,6 +3,7 @@
 Arguments are extras of the package. TORCHCERT_DEPS holds further arguments for pip, and TORCHCERT_TORCH a version.
 """
 
+import compileall
 import os
 import re
 import shlex
@@ -26,7 +27,8 @@ def borrow_torch(version: str) -> None:
     shared = HERE.parent / f"torch-{version}-{sys.implementation.cache_tag}" / "site-packages"
     if not (shared / "complete").exists():
         print(f"Installing torch {version}, once for all environments", flush=True)
-        pip_install("--upgrade", "--target", str(shared), "torch")
+        pip_install("--upgrade", "--no-compile", "--target", str(shared), "torch")
+        compileall.compile_dir(shared, quiet=2, workers=0)  # pip would use one core
         (shared / "complete").touch()
     Path(sysconfig.get_path("purelib"), "shared-torch.pth").write_text(f"{shared}\n")
 

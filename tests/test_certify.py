@@ -134,7 +134,8 @@ def test_an_interrupt_leaves_an_incomplete_certificate_and_no_process(tmp_path):
 
 
 def test_a_run_that_is_killed_outright_leaves_the_same(tmp_path):
-    with subprocess.Popen(torchcert("certify"), cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
+    command = torchcert("certify", "--only=named.shards.load", "--only=replicate.gradients")
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
         next(line for line in job.stdout if "passed" in line)
         job.kill()
     deadline = time.monotonic() + 60

@@ -15,7 +15,8 @@ COMMAND = [sys.executable, "-m", "tests.on_device"]
     ("source", "outcome"),
     [("", "passed"), ("exit(1)", "failed"), ("exit(3)", "incomplete"), ("import time; time.sleep(60)", "out of time")],
 )
-def test_a_step_passes_only_by_ending_well_in_time(source, outcome, tmp_path):
+def test_a_step_passes_only_by_ending_well_in_time(source, outcome, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "_ENDING_SECONDS", 1)  # in a background job, the step ignores the interrupt
     results.run([sys.executable, "-c", source], tmp_path / "one", os.environ, limit=2)
     results.summarise(tmp_path, ["one", "other"])
     rows = [row.split(" | ")[:2] for row in (tmp_path / results.SUMMARY).read_text().splitlines()[2:]]
