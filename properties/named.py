@@ -88,7 +88,7 @@ _FEATURES: dict[str, Any] = {
     "AddGroup_size": (0, 2),
     "AddGroup_options": ({}, Among({"lr": 0.07}, {"lr": 0.0}, {"note": 0})),
     "AddGroup_form": _FORMS_OF_PARAMS,
-    "AddInvalid_flaw": _FLAWS,
+    "AddInvalid_flaw": (*_FLAWS, "option"),
     "LoadPartial_omit": ("", Among(*loading.OMISSIONS[:2]), Among(*loading.OMISSIONS[2:])),
     "LoadDamaged_flaw": (
         "",
@@ -203,6 +203,7 @@ _CONSTRAINTS: list[Any] = [
     requires("atomic_loads", "LoadDamaged", "LoadReshaped", "LoadTooEarly"),
     requires("atomic_adds", "AddInvalid"),
     lambda AddInvalid_flaw, atomic_adds: atomic_adds or AddInvalid_flaw in ("", *groups.FLAWS_OF_ADDITIONS),
+    lambda AddInvalid_flaw, optimizer: AddInvalid_flaw != "option" or WRAPPED[optimizer].checks_groups,
     requires("CheckpointHooks", "live_groups"),
     *(
         Rule((load, "Schedule", "live_groups"), lambda on, scheduled, live: live or not (on and scheduled))

@@ -11,8 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from conformance.replicate import operations as ops
 from conformance.replicate import passes
 from conformance.replicate.cases import BUFFERED, SPARSE, Block, Training
-from conformance.replicate.helpers import COMM_HOOKS
-from conformance.replicate.model import ARGUMENTS, USAGE
+from conformance.replicate.model import ARGUMENTS, KEPT, USAGE
 from conformance.replicate.side import OPTIMIZERS
 from conformance.runner.settings import Settings
 
@@ -48,7 +47,7 @@ _FEATURES: dict[str, Any] = {
     "extreme": Feature(("", "near-overflow", "near-underflow", "non-finite", "zero"), _GRADIENTS, "Block_kind"),
     "many": Feature(("", "many"), _GRADIENTS, "Block_kind", costly=1),
     "own_buffers": Feature(_BOTH, "replicate.ignored"),
-    "buffers": Feature(("", *BUFFERED[:2], Among(*BUFFERED[2:-1])), "replicate.buffers", "Block_kind"),
+    "buffers": Feature(("", *BUFFERED[:3], Among(*BUFFERED[3:-1])), "replicate.buffers", "Block_kind"),
     "sparse": Feature(("", Among(*SPARSE)), "replicate.sparse", "Block_kind"),
     "Block_depth": (0, Among(1, 3)),
     "Block_dtype": (None, Among("float64", "bfloat16")),
@@ -82,10 +81,10 @@ _FEATURES: dict[str, Any] = {
     "broadcast_buffers": (None, False, True),
     "groups": ("", Among("world", "mesh"), "alone", "all-but-first"),
     "arguments": ("", "keywords", "extras", Among(*list(ARGUMENTS)[3:])),
-    "output": ("", Among("tuple", "single", "namedtuple"), Among("nested", "ordered"), "dataclass", "nothing"),
+    "output": ("", Among("tuple", "single", "namedtuple"), Among("nested", "ordered"), "dataclass", Among(*KEPT)),
     "optimizer": ("", Among(*OPTIMIZERS)),
     "ignored_in": ("", Among("set", "tuple", "reused"), "generator"),
-    "ignore_list": ("", "early", "late", "beside"),
+    "ignore_list": ("", Among("early", "first"), "late", "beside"),
     "device_id": Feature(("", Among("device", "index")), "replicate.device-id"),
     "no_device": Feature(("", "none"), "replicate.device-id.none", "device_id"),
     "bad_option": ("", Among("no_such_option", "find_unused_parameter", "bucket_cap", "self")),
@@ -105,7 +104,7 @@ _FEATURES: dict[str, Any] = {
     **dict.fromkeys(("Evaluate_sync", "Abandon_sync"), _OFF),
     "Bystander_sync": Feature(_OFF, "replicate.compose"),
     "Change_kind": ("", *list(ops.CHANGES)[1:6]),
-    "CommHook_kind": ("", *COMM_HOOKS[1:]),
+    "CommHook_kind": ("", "local", Among("new-tensor", "new-buffer"), "by-gradient"),
     **dict.fromkeys(("CommHook_late", "CommHook_midway", "Watch_before_call", "WeightHook_before_call"), _BOTH),
     "WeightHook_kind": ("", *list(ops.WEIGHT_HOOKS)[1:]),
     "GradientHook_kind": ("", "accumulated"),
@@ -179,12 +178,13 @@ _CONSTRAINTS: list[Any] = [
         when=lambda kind: kind in ("batch-norm", "constant"),
     ),
     *(
-        Rule((name, "buffers"), lambda on, buffers: not on or buffers != "buffers")
+        Rule((name, "buffers"), lambda on, buffers: not on or buffers not in ("buffers", "growing"))
         for name in ("InferFirst", "Evaluate_inference")
     ),
     # These layers communicate. If ranks use other layers, their collectives and DDP's come in different orders.
     *excludes("buffers", "Block_used", when="sync-batch-norm".__eq__),
     *excludes("Block_used", "Block_sharded", "own_replica", when=lambda used: used not in _USED_ALIKE),
+    lambda buffers, Block_used: buffers != "growing" or Block_used in _USED_ALIKE,  # or its shapes differ by rank
     *excludes("own_buffers", "InferFirst", "Evaluate_inference"),
     # A maximum has no meaning for these.
     lambda CommHook, CommHook_kind, extreme: (

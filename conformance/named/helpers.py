@@ -35,8 +35,7 @@ class Data:
             if param.requires_grad and name not in but:
                 values = self._subject.random(param.shape, param.dtype, self._seed, name, seed)
                 values = like(param, values if scale == 1 else values * scale)
-                # By rows, as an embedding's. Adding single elements to a slice, torch writes beyond it.
-                param.grad = values.to_sparse(1) if self._sparse else values
+                param.grad = _by_rows(values) if self._sparse else values
 
     def step_elsewhere(self, optimizer: Any, params: Params, names: Collection[str]) -> None:
         """Gives `names` state that has nothing to do with the run, and leaves the weights as they were."""
@@ -48,6 +47,14 @@ class Data:
         for param, flag in zip(params.values(), flags, strict=True):
             param.requires_grad_(flag)
         put(params, weights)
+
+
+def _by_rows(values: Tensor) -> Tensor:
+    """As an embedding's gradient, with a row that comes twice. Given single elements, torch writes beyond a slice."""
+    rows = torch.tensor([*range(len(values)), 0], device=values.device)
+    return torch.sparse_coo_tensor(
+        rows[None], torch.cat([values, values[-1:] / 3]), values.shape, check_invariants=True
+    )
 
 
 class Closure:

@@ -15,6 +15,11 @@ class _Custom(optim.Optimizer):
     def __init__(self, params: Any, lr: float = 0.1) -> None:
         super().__init__(params, {"lr": lr, "differentiable": False})
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if param_group.get("lr", 0) < 0:
+            raise ValueError("lr is negative")
+        super().add_param_group(param_group)
+
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None  # in the caller's grad mode, unlike torch.optim
         self._update()
@@ -168,6 +173,11 @@ class Wrapped:
     @property
     def in_registry(self) -> bool:
         return self.build.__name__ in ALGORITHMS
+
+    @property
+    def checks_groups(self) -> bool:
+        """Whether it refuses a group for its options."""
+        return issubclass(self.build, _Custom)
 
     @property
     def has_momentum(self) -> bool:

@@ -9,7 +9,7 @@ from ..ownership import owned
 if TYPE_CHECKING:
     from .side import Side
 
-BUFFERED = ("buffers", "batch-norm", "constant", "codebook", "shuffled", "sync-batch-norm")
+BUFFERED = ("buffers", "batch-norm", "growing", "constant", "codebook", "shuffled", "sync-batch-norm")
 SPARSE = ("sparse-embedding", "sparse-bag")
 OPTIONS = (
     *("bucket_cap_mb", "gradient_as_bucket_view", "static_graph", "find_unused_parameters", "init_sync"),
@@ -87,7 +87,8 @@ class Training(Case):
     optimizer: str = owned("replicate.training", "")
     optimizer_first: bool = owned("replicate.training", False)  # it is built before the call
     ignored_in: str = owned("replicate.ignored", "")  # the container, if not a list
-    ignore_list: str = owned("replicate.ignore-list", "", by_value=True)  # "early", "late", or "beside" ignored_modules
+    # It is set "early", "late" or "beside" ignored_modules, or has only the "first" parameter of each block.
+    ignore_list: str = owned("replicate.ignore-list", "", by_value=True)
     sharded_late: bool = owned("replicate.fully-shard", False)  # after the call
     device_id: str = owned(lambda case, _: "replicate.device-id" + ".none" * (case.device_id == "none"), "", True)
     bad_option: str = owned("replicate.bad-option", "")  # a first call has it

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from .model import Model
 
-COMM_HOOKS = ("maximum", "local", "new-tensor", "by-gradient")
+COMM_HOOKS = ("maximum", "local", "new-tensor", "by-gradient", "new-buffer")
 
 
 def comm_hook(kind: str, oddities: list[str], group: Any = None) -> Callable[..., Any]:
@@ -47,7 +47,10 @@ def comm_hook(kind: str, oddities: list[str], group: Any = None) -> Callable[...
             return done
         if kind == "mean":
             return reduced(bucket.buffer().div_(dist.get_world_size(group)), dist.ReduceOp.SUM)
-        return reduced(-bucket.buffer() if kind == "new-tensor" else bucket.buffer(), dist.ReduceOp.MAX)
+        tensor = bucket.buffer() if kind == "maximum" else -bucket.buffer()
+        if kind == "new-buffer" and hasattr(bucket, "set_buffer"):  # as PyTorch's wrappers for compression do
+            bucket.set_buffer(tensor)
+        return reduced(tensor, dist.ReduceOp.MAX)
 
     return hook
 

@@ -150,9 +150,25 @@ class _Shuffled(nn.Module):
         return result
 
 
+class _Growing(_Constant):
+    """A cache that is None at first, and that each forward makes longer."""
+
+    history: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("history", None, persistent=False)
+
+    def forward(self, x: Tensor, at: Moment) -> Tensor:
+        row = x.detach()[:1].to(self.projection.dtype)
+        self.history = row.clone() if self.history is None else torch.cat([self.history, row])
+        return x + self.history.mean(0)
+
+
 def _slices() -> nn.Module:
-    holder = nn.ParameterDict(dict(zip("qk", torch.empty(2 * WIDTH).chunk(2), strict=True)))
-    return _Layer(holder, lambda m, x, at: x * m["q"] + m["k"])
+    """One name starts the other, as in a bidirectional RNN."""
+    holder = nn.ParameterDict(dict(zip(("w", "w_reverse"), torch.empty(2 * WIDTH).chunk(2), strict=True)))
+    return _Layer(holder, lambda m, x, at: x * m["w"] + m["w_reverse"])
 
 
 def _quantised() -> nn.Module:
@@ -197,6 +213,7 @@ _OWN: dict[str, Callable[[], nn.Module]] = {
     "constant": _Constant,
     "codebook": _Codebook,
     "shuffled": _Shuffled,
+    "growing": _Growing,
 }
 
 

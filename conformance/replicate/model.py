@@ -36,8 +36,10 @@ OUTPUTS: dict[str, tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]] = {
     "ordered": (lambda y: OrderedDict(z=y, a=None), lambda out: out["z"]),
     "namedtuple": (lambda y: Pair(y, "label"), lambda out: out.value),
     "dataclass": (Result, lambda out: out.value),
-    "nothing": (lambda y: None, lambda out: out),  # it is kept in an attribute
+    "nothing": (lambda y: None, lambda out: out),
+    "detached": (lambda y: y.detach(), lambda out: out),
 }
+KEPT = ("nothing", "detached")  # with these, the tensor for the loss is kept in an attribute
 # How forward gets its input `{0}` and its moment `{1}`. It writes into `cache`, which the caller reads afterwards.
 ARGUMENTS = {
     "": "{0}, {1}",
@@ -117,12 +119,12 @@ class Model(nn.Module):
         return applied(block, call, inner, at)
 
     def packed(self, y: Tensor) -> Any:
-        if self.output == "nothing":
+        if self.output in KEPT:
             self.kept["output"] = y
         return OUTPUTS[self.output][0](y)
 
     def unpacked(self, output: Any) -> Tensor:
-        return self.kept.pop("output") if self.output == "nothing" else OUTPUTS[self.output][1](output)
+        return self.kept.pop("output") if self.output in KEPT else OUTPUTS[self.output][1](output)
 
 
 class ReplicatedByName(Model):

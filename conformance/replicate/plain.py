@@ -48,8 +48,8 @@ class PlainDdp:
         self._module.train(mode)
 
 
-def names_under(model: nn.Module, blocks: Iterable[nn.Module]) -> list[str]:
-    """Every name of every tensor that lies under one of the blocks."""
-    inside = {tensor for block in blocks for tensor in (*block.parameters(), *block.buffers())}
+def names_under(model: nn.Module, blocks: Iterable[nn.Module], parameters: int | None = None) -> list[str]:
+    """Every name of the buffers under the blocks, and of all their parameters or the first few of each."""
+    inside = {tensor for block in blocks for tensor in (*list(block.parameters())[:parameters], *block.buffers())}
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     return [name for name, tensor in tensors if tensor in inside]

@@ -120,7 +120,8 @@ class Side(Scope):
     def replicate(self) -> None:
         case, ignored = self.case, self._marked("ignored")
         listed = {"": [], "beside": ignored[:1]}.get(case.ignore_list, ignored)
-        listing = f"set_ignore_list(model, names_under(model, [{', '.join(listed)}]))"
+        names = call("names_under", "model", f"[{', '.join(listed)}]", parameters="1" * (case.ignore_list == "first"))
+        listing = f"set_ignore_list(model, {names})"
         options = sources(case.options()) | {name: name for name in self._group}
         if rest := ", ".join(ignored[len(listed) :]):
             self.run(f"ignored = {HOLDERS[case.ignored_in].format(rest)}")

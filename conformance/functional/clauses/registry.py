@@ -1,6 +1,7 @@
 """The registry: its map, registration and lookup."""
 
 import contextlib
+import functools
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,8 @@ KEYS = {
     "falsy": "type('Falsy', (), {'__bool__': lambda self: False})()",
 }
 _EQUALS = {"string": "''.join({})", "number": "int(str({}))", "tuple": "(*{},)"}  # another object for the same key
+# What stands for a stock key, and is not that key.
+_NEAR_KEYS = ("keys[2].__name__", "partial(keys[2], maximize=True)", "keys[2]([zeros(1)])", "(keys[2],)")
 VALUES = {
     "class": "type('Own', (Recorder,), {})",
     "function": "lambda *args, **kwargs: Recorder(*args, **kwargs)",
@@ -60,6 +63,7 @@ class _Registry(Scope):
     def __init__(self, subject: Subject, case: Registry) -> None:
         public = ("functional_optim_map", "register_functional_optim", "as_functional_optim")
         names = {"optim": torch.optim, "uuid4": uuid.uuid4, "Recorder": _Recorder, "suppress": contextlib.suppress}
+        names |= {"partial": functools.partial, "zeros": torch.zeros}
         super().__init__(names | {name: getattr(subject.impl, name) for name in public} | {"Refused": _Refused})
         self.case, self.table, self.built = case, subject.impl.functional_optim_map, [None]
         self.expected = dict(self.table)
@@ -99,7 +103,7 @@ class LookUp(RegistryOp):
     def run(self, registry: _Registry) -> None:
         (key, source), (args, kwargs) = registry.key(self.key), ARGUMENTS[self.arguments]
         if key not in registry.expected:
-            for unknown in (source, "optim.LBFGS", "'Adam'"):
+            for unknown in (source, "optim.LBFGS", *_NEAR_KEYS):
                 if registry.read(f"{unknown} not in functional_optim_map"):
                     lookup = f"as_functional_optim({unknown}, lr=0.1)"
                     expect.refusal("an unregistered key", lambda: registry.run(lookup, "must be refused"), ValueError)  # noqa: B023

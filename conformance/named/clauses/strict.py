@@ -45,11 +45,12 @@ def group_generator(subject: Subject, case: Program) -> None:
     "strict",
     *(
         Program(
+            optimizer="PlainNumbers" if flaw == "option" else "Adam",
             atomic_adds=True,
             ops=[Step(), AddInvalid(flaw, 0, 2), Step(), AddGroup(1), AddGroup(), Step(), Resume()],
             **SPARES,
         )
-        for flaw in ("repeated", "foreign", "non-tensor", "no-params")
+        for flaw in ("repeated", "foreign", "non-tensor", "no-params", "option")
     ),
 )
 def add_is_atomic(subject: Subject, case: Program) -> None:
@@ -89,7 +90,7 @@ def stateless(subject: Subject, case: Program) -> None:
     # A count that bfloat16 cannot hold.
     Program(params=[Param(dtype="bfloat16")], precision=True, ops=[Step(257), Resume()]),
     Program(optimizer="Containers", precision=True, ops=[Step(2), Resume(again=True)]),
-    Program(optimizer="SparseMomentum", precision=True, ops=[Step(2), Resume()]),
+    Program(optimizer="SparseMomentum", precision=True, ops=[Step(2), Resume(), Step(4)]),
 )
 def precision(subject: Subject, case: Program) -> None:
     """State keeps its type, dtype and value, whatever the parameter's dtype, where saved and live state have the same

@@ -27,6 +27,7 @@ FLAWS: dict[str, tuple[str, type[Exception]]] = {
     "name": ("group['params'].insert({at}, 'w')", TypeError),
 }
 FLAWS_OF_ADDITIONS = list(FLAWS)[:4]  # for the others no type is required
+_ALL_FLAWS = FLAWS | {"option": ("group['lr'] = -1.0", ValueError)}  # only the wrapped optimizer can refuse that
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class AddInvalid(Op):
     position: int = index()
 
     def ready(self, state: State) -> bool:
-        return bool(state.grouped)
+        return bool(state.grouped) and (self.flaw != "option" or state.wrapped.checks_groups)
 
     def needs(self, state: State) -> set[str]:
         return set() if self.flaw in FLAWS_OF_ADDITIONS else {"atomic_adds"}
@@ -167,7 +168,7 @@ class BuildInvalid(Op):
 def _spoil(
     twins: "Twins", flaw: str, names: list[str], options: dict[str, Any], taken: str, position: int
 ) -> type[Exception]:
-    edit, named = FLAWS[flaw]
+    edit, named = _ALL_FLAWS[flaw]
     twins.theirs.run(f"group = {twins.theirs.group(names, options)}")
     twins.theirs.run(edit.format(at=position % (len(names) + 1), taken=f"params[{taken!r}]"))
     return named

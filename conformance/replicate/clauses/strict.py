@@ -68,7 +68,7 @@ def pre_hook(subject: Subject, case: Training) -> None:
     "strict",
     *(
         Training(blocks=[Block(), Block(kind)], ops=THRICE)
-        for kind in ("batch-norm", "constant", "codebook", "shuffled", "buffers")
+        for kind in ("batch-norm", "constant", "codebook", "shuffled", "growing", "buffers")
     ),
     Training(blocks=[Block("buffers")], ops=[Train(), Evaluate(2, in_eval=True), Train(2)]),
     Training(blocks=[Block("buffers")], broadcast_buffers=False, ops=THRICE),
@@ -84,6 +84,7 @@ def buffers(subject: Subject, case: Training) -> None:
     "strict",
     *(Training(blocks=IGNORED, ignore_list=when, apart=True, ops=THRICE) for when in ("early", "late", "beside")),
     Training(blocks=IGNORED, ignore_list="early", ops=[Change("cast"), *THRICE]),
+    Training(blocks=[Block("slices", ignored=True), Block(ignored=True)], ignore_list="first", apart=True, ops=THRICE),
 )
 def ignore_list(subject: Subject, case: Training) -> None:
     """DDP's ignore list (`_set_params_and_buffers_to_ignore_for_model`) is honoured for names in submodules."""
