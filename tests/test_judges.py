@@ -1,9 +1,11 @@
-"""That the judges demand nothing which is an accident of `torch.optim`."""
+"""That the judges demand nothing which is an accident, and what their tolerances rest on."""
 
 from math import inf, nan
 
 import pytest
 import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reference
 from conformance.compare import expect, tally, tolerance
@@ -13,6 +15,8 @@ from conformance.functional.operations import Steps
 from conformance.named.cases import Param, Program
 from conformance.named.optimizers import WRAPPED
 from conformance.named.side import Side
+from conformance.ranks import run_on_ranks
+from conformance.replicate.masses import Masses
 from conformance.subject import Subject
 
 
@@ -60,3 +64,32 @@ def test_a_complex_weight_that_diverges_may_be_decayed_as_two_real_ones():
     with tally.counting() as counted:
         judge.play(Subject(reference, torch.device("cpu")), case)
     assert counted.comparisons
+
+
+def test_a_global_step_hook_does_not_reach_the_functional_judge():
+    def halve(optimizer, args, kwargs):
+        optimizer.param_groups[0]["params"][0].mul_(0.5)
+
+    with register_optimizer_step_post_hook(halve), tally.counting() as counted:
+        judge.play(Subject(reference, torch.device("cpu")), Trajectory(ops=[Steps(2)]))
+    assert counted.comparisons
+
+
+def test_a_mass_is_the_mean_over_ranks_of_the_finite_sizes_since_the_last_clearing():
+    def after_each_pass():
+        rank = torch.distributed.get_rank()
+        model = nn.ParameterDict({"real": torch.ones(2, dtype=torch.bfloat16), "complex": torch.ones(()) * 1j})
+        masses = Masses(Subject(None, torch.device("cpu"), rank, 2))
+        masses.watch(model)
+        for clears in (False, False, True):
+            if clears:
+                masses.clear()
+            model["real"].backward(torch.tensor([-2.0, inf] if rank else [1.0, 4.0], dtype=torch.bfloat16))
+            if rank:
+                model["complex"].backward(torch.tensor(2 - 6j))
+            masses.end_pass()
+        masses.share()
+        return [[masses.of(step, name).tolist() for name in ("real", "complex", "other")] for step in (1, 2, 3)]
+
+    once, twice = [[1.5, 2.0], [1.0, 3.0], 0.0], [[3.0, 4.0], [2.0, 6.0], 0.0]
+    assert run_on_ranks(after_each_pass) == [[once, twice, once]] * 2
