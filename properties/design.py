@@ -153,11 +153,13 @@ def _paths(kind: Any) -> dict[str, str]:
 
 
 def _facts(value: Any) -> list[tuple[str, Any]]:
-    paths = _paths(value.__class__)
-    own = [(paths[name], present) for name, present in vars(value).items()]
-    found = [(type(value).__name__, True), *own]
+    kind: Any = type(value)
+    own = [(path, getattr(value, name)) for name, path in _paths(kind).items()]
+    found = [(kind.__name__, True), *own]
     for path, present in own:
-        for item in () if type(present) in _SIMPLE else present if isinstance(present, list) else [present]:
+        if type(present) in _SIMPLE:
+            continue
+        for item in present if isinstance(present, list) else [present]:
             if isinstance(item, dict):
                 found += [(f"{path}_{key}", inner) for key, inner in item.items()]
             elif dataclasses.is_dataclass(item):

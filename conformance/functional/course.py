@@ -113,7 +113,7 @@ class Course:
         disturb: Callable[[int, Tensor], None] | None = None,
     ) -> list[Tensor]:
         optimizer = self._algorithm(params, **options, foreach=False)
-        # The step's wrappers take a third of its time, and run any global hook that the implementation has set.
+        # The step's wrappers take a quarter of its time, and run any global hook that the implementation has set.
         take_step, course = inspect.unwrap(self._algorithm.step), []
         for step, row in enumerate(gradients):
             optimizer.param_groups[0]["lr"] *= 0.5 ** self._halvings.count(step)
