@@ -117,8 +117,8 @@ def test_every_report_shows_the_counts(lacking, capsys, tmp_path):
     result = certified(rewritten, entry(lacking.run(catalogue.CLAUSES[LATE]), [HOOK]))
     terminal.print_summary(result, tmp_path)
     for text in (capsys.readouterr().out, html.render(result, {})):
-        assert "Rewritten: 1 of 7 cases ran without a feature that the implementation lacks: replicate.options" in text
-        assert "Not compared: 5 of 7 cases" in text
+        assert "Rewritten: 1 of 8 cases ran without a feature that the implementation lacks: replicate.options" in text
+        assert "Not compared: 6 of 8 cases" in text
     first, second = ElementTree.fromstring(junit.render(result)).iter("testcase")
     assert first.find("properties/property[@name='rewritten']").get("value") == "1"
     assert HOOK in second.find("skipped").get("message")
@@ -132,6 +132,6 @@ def test_a_reproducer_and_clause_tests_do_not_call_it_passed(lacking, monkeypatc
     assert reproducer.replay(id, [{"world_size": 1, "case": case}], format=1, impl=impl) == 3
     known = write(tmp_path / "known.toml", '"named.groups.add" = "it accepts anything"')
     for listed, ending in ((None, pytest.fail.Exception), (known, pytest.xfail.Exception)):
-        with pytest.raises(ending, match="only 0 of its 4 cases") as caught:
+        with pytest.raises(ending, match="only 0 of its 5 cases") as caught:
             clause_tests(impl, only=id, profile="quick", known_failures=listed)(catalogue.CLAUSES[id])
         assert caught.type is ending
