@@ -49,12 +49,17 @@ def masked(values: torch.Tensor) -> torch.Tensor:
 
 
 def in_one_buffer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Equal tensors that are slices of one buffer for each dtype, as in a model with flattened parameters."""
+    """As in a model with flattened parameters."""
+    return [view.detach() for view in views_of_one_buffer(tensors)]
+
+
+def views_of_one_buffer(tensors: list[Any]) -> list[torch.Tensor]:
+    """Equal tensors that are slices of one buffer for each dtype."""
     slices = {}
     for dtype in {tensor.dtype for tensor in tensors}:
         members = [tensor.flatten() for tensor in tensors if tensor.dtype == dtype]
         slices[dtype] = iter(torch.cat(members).split([len(member) for member in members]))
-    return [next(slices[tensor.dtype]).view(tensor.shape).detach() for tensor in tensors]
+    return [next(slices[tensor.dtype]).view(tensor.shape) for tensor in tensors]
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def same(what: str, actual: Any, expected: Any) -> None:
         for key, item in expected.items():
             same(f"{what}[{key!r}]", actual[key], item)
     elif type(actual) is not type(expected):
-        raise differs(what, actual, expected, f" (a {type(actual).__name__} for a {type(expected).__name__})")
+        raise differs(what, actual, expected, f" ({type(actual).__name__} in place of {type(expected).__name__})")
     elif isinstance(expected, list | tuple) and len(actual) == len(expected):
         for index, item in enumerate(expected):
             same(f"{what}[{index}]", actual[index], item)

@@ -5,7 +5,6 @@ import inspect
 import random
 import weakref
 from collections.abc import Collection, Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from ..subject import Subject, in_one_buffer, masked, trusted
 from ..transcript import Scope, call, sources
 from .cases import Trajectory, Weight
 from .course import Course, as_passed
+from .operations import numeric_defaults
 
 
 def play(subject: Subject, case: Trajectory) -> None:
@@ -76,12 +76,12 @@ class Run:
         return f"tuple({source})" if self.case.in_tuples else source
 
     def construction(self, params: str, options: dict[str, Any], plainly: bool = False) -> str:
-        """`plainly` leaves out how the case passes its options."""
+        """`plainly` leaves out how the case passes its options. Only a case about defaults omits those."""
         case = self.case
         given = sources(
             options
             if case.lr is None
-            else options | {k: v for k, v in _numeric_defaults(case.algorithm).items() if k not in options}
+            else options | {k: v for k, v in numeric_defaults(case.algorithm).items() if k not in options}
         )
         if case.lr_shape is not None and "lr" in options:
             given["lr"] = "lr" if options["lr"] == case.lr else f"torch.full_like(lr, {given['lr']})"
@@ -143,15 +143,6 @@ def _parameter(at: int, weight: Weight) -> str:
     values = f"masked({values})" if weight.masked else values
     values += ".mT.contiguous().mT" * (weight.transposed and len(weight.shape) > 1)
     return values if weight.plain_tensor else f"nn.Parameter({values})"
-
-
-@cache
-def _numeric_defaults(algorithm: str) -> dict[str, Any]:
-    """A case passes these, unless it is about the defaults."""
-    parameters = inspect.signature(getattr(torch.optim, algorithm)).parameters.values()
-    return {
-        one.name: one.default for one in parameters if type(one.default) in (int, float, tuple) and one.name != "lr"
-    }
 
 
 def _by_position(algorithm: str, given: dict[str, str]) -> list[str]:

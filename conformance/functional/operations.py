@@ -1,7 +1,9 @@
 """What is done with a functional optimizer."""
 
+import inspect
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -33,6 +35,8 @@ _SUSPECT: list[dict[str, Any]] = [
     {"nesterov": True, "momentum": 0.9, "dampening": -0.1},
     {"foreach": True, "fused": True},
 ]
+# Beside the bounds that a check of an option is likely to have, and far from them.
+_EXTREMES = (0, 1e-30, 1 - 1e-9, 1, 1 + 1e-9, 1e6)
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,37 @@ class BuildInvalid(Op):
             run.refusal(
                 run.construction(f"params, {options['lr']!r}", rest, plainly=True), f"{what}, by position,", *types
             )
+
+
+@dataclass(frozen=True)
+class BuildValid(Op):
+    """Each value in turn is given to one option. Nothing is stepped, since at most of them a run diverges."""
+
+    owner = "functional.validation"
+    option: str = owned("functional.validation", "lr", by_value=True)
+
+    def run(self, run: "Run") -> None:
+        for value in _extremes(run.case.algorithm, self.option):
+            options = run.case.keywords() | {self.option: value}
+            if not refused_by_torch(run.case.algorithm, options):
+                run.side.run(run.construction("params", options, plainly=True), "torch.optim takes this")
+
+
+def _extremes(algorithm: str, option: str) -> list[Any]:
+    """A pair stays in ascending order, because it may be a range."""
+    default = numeric_defaults(algorithm).get(option)
+    if not isinstance(default, tuple):
+        return list(_EXTREMES)
+    return [tuple(sorted((float(value), kept))) for value in _EXTREMES for kept in default]
+
+
+@cache
+def numeric_defaults(algorithm: str) -> dict[str, Any]:
+    """Without `lr`."""
+    parameters = inspect.signature(getattr(torch.optim, algorithm)).parameters.values()
+    return {
+        one.name: one.default for one in parameters if type(one.default) in (int, float, tuple) and one.name != "lr"
+    }
 
 
 def refused_by_torch(algorithm: str, options: dict[str, Any]) -> type[Exception] | None:

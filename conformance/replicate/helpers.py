@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ..subject import views_of_one_buffer
 from .model import Model
 
 COMM_HOOKS = ("maximum", "local", "new-tensor", "by-gradient", "new-buffer")
@@ -96,6 +97,13 @@ def penalty(model: Model) -> Tensor:
     layers = (layer for layer in model.modules() if type(layer) is nn.Linear)
     params = (param for layer in layers for param in layer.parameters() if not isinstance(param, DTensor))
     return sum((param.float().mean() for param in params), model.gain.float().mean()).to(model.gain.dtype)
+
+
+def flatten_gradients(model: nn.Module) -> None:
+    """The dense gradients become views of a buffer that is the user's, and no bucket."""
+    params = [param for param in model.parameters() if type(param.grad) is Tensor and not param.grad.is_sparse]
+    for param, piece in zip(params, views_of_one_buffer([param.grad for param in params]), strict=True):
+        param.grad = piece
 
 
 def outline(model: nn.Module) -> dict[str, Any]:

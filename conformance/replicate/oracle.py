@@ -12,7 +12,7 @@ from ..subject import Subject
 from ..transcript import Scope
 from . import layers, model
 from .cases import Training
-from .passes import Pass, Train
+from .passes import KEEPING, Pass, Train
 
 
 def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]]:
@@ -37,9 +37,7 @@ def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]
             means = reference.mean_gradients(module, [{"arguments": one} for one in inputs], loss)
             for name, param in module.named_parameters():
                 terms = [
-                    one
-                    for one in (param.grad if op.before in ("keep", "copy") else None, means.get(name))
-                    if one is not None
+                    one for one in (param.grad if op.before in KEEPING else None, means.get(name)) if one is not None
                 ]
                 param.grad = sum(terms[1:], terms[0]) if terms else None
         found.append({name: expect.snapshot(param.grad) for name, param in module.named_parameters()})

@@ -19,7 +19,9 @@ CLEARINGS = {
     "zero": "model.zero_grad(set_to_none=False)",
     "keep": "",
     "copy": "for param in model.parameters(): param.grad = param.grad if param.grad is None else param.grad.clone()",
+    "flat": "flatten_gradients(model)",
 }
+KEEPING = ("keep", "copy", "flat")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Train(Pass):
 
     @property
     def keeps(self) -> bool:
-        return self.before in ("keep", "copy") or self.forwards > 1 or self.alternating or not self.syncs
+        return self.before in KEEPING or self.forwards > 1 or self.alternating or not self.syncs
 
     def possible(self, state: State) -> bool:
         # DDP raises at a parameter that was used without sync, and has no gradient when it is reduced.

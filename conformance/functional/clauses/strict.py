@@ -6,7 +6,7 @@ from ...clause import clause
 from ...subject import Subject
 from ..cases import ALGORITHMS, WITH_STEP_PARAM, Trajectory, Weight
 from ..judge import play
-from ..operations import BuildInvalid, Steps, invalid_options
+from ..operations import BuildInvalid, BuildValid, Steps, invalid_options, numeric_defaults
 from .core import busy
 
 # Sixty steps take Rprop to both of its default bounds.
@@ -74,6 +74,10 @@ def complex_parameters(subject: Subject, case: Trajectory) -> None:
         Trajectory(algorithm=name, ops=[BuildInvalid(options)])
         for name in ALGORITHMS
         for options in invalid_options(name)
+    ),
+    *(
+        Trajectory(algorithm=name, ops=[*map(BuildValid, ("lr", *numeric_defaults(name))), Steps()])
+        for name in ALGORITHMS
     ),
     *busy("Rprop", lr_shape=(1,)),
     *busy(lr_shape=(), ops=[BuildInvalid()]),

@@ -85,7 +85,7 @@ def in_place(subject: Subject, case: Training | Container) -> None:
     "replicate.options",
     "core",
     Training(bucket_cap_mb=_SMALL, ops=THRICE),
-    Training(gradient_as_bucket_view=True, ops=[Train(3, before="zero")]),
+    *(Training(gradient_as_bucket_view=True, ops=[Train(3, before=before)]) for before in ("zero", "flat")),
     Training(static_graph=True, blocks=[Block(used="never"), Block()], ops=THRICE),
     Training(bucket_cap_mb=_SMALL, ops=[CountBuckets(), *THRICE]),
 )
