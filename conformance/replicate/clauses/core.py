@@ -139,6 +139,13 @@ def groups(subject: Subject, case: Training) -> None:
     "core",
     *(Training(bucket_cap_mb=_SMALL, ops=[CommHook(kind), *THRICE]) for kind in COMM_HOOKS),
     Training(blocks=[Block(dtype="float64"), Block()], ops=[CommHook(), Train(2)]),
+    # Some buckets hold nothing that any rank has used.
+    Training(
+        blocks=[Block(used="never"), Block()],
+        bucket_cap_mb=_SMALL,
+        find_unused_parameters=True,
+        ops=[CommHook(), *THRICE],
+    ),
 )
 def comm_hook(subject: Subject, case: Training) -> None:
     """A hook given to the module's `register_comm_hook(state, hook)` before the first forward gets its state and every
