@@ -156,10 +156,25 @@ def test_what_is_no_checkpoint_is_named(checkpoint, cause):
         stepped_adam().load_state_dict(checkpoint)
 
 
-@pytest.mark.parametrize("given", [nn.Linear(2, 2), list(nn.Linear(2, 2).parameters()), {"a": 1.0}])
-def test_parameters_without_names_are_named(given):
-    with pytest.raises(TypeError, match=r"pass model.named_parameters\(\)"):
+@pytest.mark.parametrize(
+    ("given", "held"),
+    [
+        (nn.Linear(2, 2), "Linear"),
+        (list(nn.Linear(2, 2).parameters()), "Parameter"),
+        ({"a": 1.0}, "float"),
+        ([("a",)], "str"),
+    ],
+)
+def test_parameters_without_names_are_named(given, held):
+    with pytest.raises(TypeError, match=rf"holds a {held}: pass model.named_parameters\(\)"):
         reference.NamedOptimizer(given, torch.optim.SGD)
+
+
+def test_state_of_no_parameter_is_refused_and_not_left_out():
+    optimizer = stepped_adam()
+    optimizer.state["global"] = {"step": 3}
+    with pytest.raises(ValueError, match="keeps state under 'global'"):
+        optimizer.state_dict()
 
 
 @pytest.mark.parametrize(
@@ -169,6 +184,9 @@ def test_parameters_without_names_are_named(given):
         *((saved, torch.uint8, False) for saved in (torch.float32, torch.int8)),
         *((saved, torch.float32, True) for saved in (torch.float64, torch.bfloat16, torch.int64)),
         (torch.uint8, torch.uint8, True),
+        (torch.int16, torch.int64, True),
+        (torch.complex64, torch.int64, False),
+        (torch.complex128, torch.complex64, True),
     ],
 )
 def test_quantised_state_loads_only_into_its_own_kind(saved, live, loads):
