@@ -27,6 +27,7 @@ _OPERATIONS = (
 )
 _KINDS = ("kind", "extreme", "many", "own_buffers", "buffers", "sparse")  # each adds a block
 _USED_ALIKE = ("", "never", "first-step", "later-steps")  # by all ranks
+_ADDING_LAST = ("scalar", "slices")  # a parameter, whose gradient is ready before checkpointing recomputes the rest
 
 _FEATURES: dict[str, Any] = {
     "kind": Feature(
@@ -242,7 +243,7 @@ def _build(row: Row, details: random.Random) -> Training:
         traits["used"] = "never"
     favourite = details.choice(blocks)
     for name, value in traits.items():
-        able = [block for block in blocks if _can_have(block, name)]
+        able = [block for block in blocks if _can_have(block, name, row)]
         (favourite if favourite in able and details.random() < 0.7 else details.choice(able))[name] = value
     if "sharded" in plain:  # fully_shard takes care of it alone
         blocks.append({name: plain.pop(name) for name in ("ignored", "tied", "used", "checkpointed") if name in plain})
@@ -260,13 +261,15 @@ def _build(row: Row, details: random.Random) -> Training:
     return Training(details.randrange(100), found, **own)
 
 
-def _can_have(block: Row, trait: str) -> bool:
+def _can_have(block: Row, trait: str, row: Row) -> bool:
     kind = block["kind"]
     if trait in ("tied", "sharded"):
         return kind == "linear" or (trait == "tied" and kind in ("embedding", "conv", *SPARSE))
     if trait == "ignored":
         return kind not in BUFFERED or "ignored" in block  # or the case would lose its synchronised buffers
     if trait == "checkpointed":
+        if row["siblings"] and row["Block_checkpointed"] == "plain" and kind in _ADDING_LAST:
+            return False  # the block's DDP would be called again in the middle of its reduction, and raises
         return kind not in BUFFERED  # they would be updated twice
     return trait in ("depth", "in_eval", "frozen") or kind not in SPARSE
 

@@ -68,6 +68,15 @@ def test_no_operation_is_due_after_one_that_ends_the_case(optimizer, due):
     assert bool(table.extend([0] * len(table.names), (), items, max(table.places))) == due
 
 
+@pytest.mark.parametrize("kind", ["scalar", "slices"])
+def test_no_replica_is_recomputed_after_one_of_its_gradients_is_ready(kind):
+    table = tables("replicate.compose", Settings())[0]
+    items = (table.item("siblings", True), table.item("Block_checkpointed", "plain"), table.item("kind", kind))
+    cover = Cover(table, "replicate.compose", 0)
+    found = [cover.case_with(table.combination(items), density=0) for _ in range(20)]
+    assert {block.kind for case in found for block in case.blocks if block.checkpointed} == {"linear"}
+
+
 def test_shards_are_swapped_only_between_ranks():
     swaps = [case for case in cases("named.shards.layout") if case.relayout == "swap"]
     pairs = [case.shards[case.target % (len(case.shards) - 1) :][:2] for case in swaps]
