@@ -20,6 +20,7 @@ class Case:
 
     seed: int = 0
     least_ranks: ClassVar[int] = 2  # where its clause runs on ranks
+    timeouts: ClassVar[int] = 1  # how many times the usual timeout it may take
 
     def fits(self, world_size: int) -> bool:
         """Whether the case can run on so many ranks."""

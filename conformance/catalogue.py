@@ -2,25 +2,22 @@
 
 import difflib
 import importlib
-import sys
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from . import locations
 from .clause import REGISTERED, Clause
 from .errors import UsageError
-from .implementation import CLAUSE_PREFIXES, PARTS, ROOT
+from .implementation import CLAUSE_PREFIXES, PARTS
 
 
 def _register() -> None:
     """This may be a user's process, with a `reference` of their own, and with torch's warnings turned into errors."""
-    sys.path.insert(0, str(ROOT))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            for package in CLAUSE_PREFIXES:
-                importlib.import_module(f"conformance.{package}.clauses")
-    finally:
-        sys.path.remove(str(ROOT))
+    locations.use_own("reference")
+    with warnings.catch_warnings(action="ignore"):
+        for package in CLAUSE_PREFIXES:
+            importlib.import_module(f"conformance.{package}.clauses")
 
 
 _register()

@@ -1,7 +1,12 @@
 """The ways in which a check or a run ends early."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
+
+from . import causes
+from .causes import Cause
 
 ErrorT = TypeVar("ErrorT", bound=BaseException)
 Kind = Literal["mismatch", "error", "hang", "crash"]
@@ -36,10 +41,26 @@ class Mismatch(AssertionError):
     """
 
     def __init__(
-        self, message: str, errors: list[tuple[float, float]] | None = None, moment: tuple[int, ...] = ()
+        self,
+        message: str,
+        errors: list[tuple[float, float]] | None = None,
+        moment: tuple[int, ...] = (),
+        *,
+        cause: Cause = causes.WRONG_VALUE,
     ) -> None:
         super().__init__(message)
-        self.errors, self.moment = errors or [], moment
+        self.errors, self.moment, self.cause = errors or [], moment, cause
+
+
+@contextmanager
+def about_saved_state(applies: bool = True) -> Iterator[None]:
+    """A wrong value that is found inside lies in a checkpoint or follows a load, so its harm is lost state."""
+    try:
+        yield
+    except Mismatch as mismatch:
+        if applies and mismatch.cause == causes.WRONG_VALUE:
+            mismatch.cause = causes.LOST_VALUE
+        raise
 
 
 def is_worded_assert(error: BaseException) -> bool:
@@ -53,12 +74,20 @@ class Failure:
 
     kind: Kind
     message: str
+    cause: Cause
     rank: int = 0
     details: str = ""
+    origin: str = ""  # of an exception: the file and line of the implementation's innermost call
     errors: list[tuple[float, float]] = field(default_factory=list)
     moment: tuple[int, ...] = ()
     settled: bool = False
     calls: list[str] = field(default_factory=list)  # the transcript
+
+    @property
+    def gravity(self) -> tuple[bool, int, bool]:
+        """Sorts the gravest first: what is silent before what is loud, and a hang or a crash before an exception."""
+        loud = self.kind != "mismatch" or self.cause.harm == causes.RAISES
+        return loud, causes.HARMS.index(self.cause.harm), self.kind not in ("hang", "crash")
 
 
 def settled(error: ErrorT) -> ErrorT:

@@ -11,8 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import namesakes, preloading, sources
+from . import locations, namesakes, preloading, sources
 from .errors import UsageError
+from .locations import ROOT
 
 PARTS = {
     "named_optimizer": ("NamedOptimizer",),
@@ -26,7 +27,6 @@ CLAUSE_PREFIXES = {
     "replicate": "replicate",
     "trainer": "trainer",
 }
-OWN_PACKAGES, ROOT = namesakes.OWN_PACKAGES, namesakes.ROOT
 ADAPTERS = ROOT / "conformance" / "adapters"
 
 
@@ -44,18 +44,26 @@ def absolute(spec: str) -> str:
 @cache
 def load(spec: str, folder: str = ".") -> ModuleType:
     """Import a bundled name, a `.py` path, or a module name, which is also looked for in `folder`."""
+    locations.use_own("reference")
     if spec in bundled():
         return importlib.import_module(bundled()[spec])
     namesakes.watch_imports()
     sources.watch_loading()
     try:
-        if _is_path(spec):
-            return _load_file(Path(spec).resolve())
-        sys.path.insert(0, str(Path(folder).resolve()))
-        namesakes.require_unambiguous(spec)
-        return importlib.import_module(spec)
+        if not _is_path(spec):
+            namesakes.require_unambiguous(spec, folders=[str(Path(folder).resolve())])
+        return import_module(spec, folder)
     finally:
         namesakes.require_none_imported()
+
+
+@cache
+def import_module(spec: str, folder: str = ".") -> ModuleType:
+    """A user's `.py` path, or a module name, which is looked for in `folder` first."""
+    if _is_path(spec):
+        return _load_file(Path(spec).resolve())
+    sys.path.insert(0, str(Path(folder).resolve()))
+    return importlib.import_module(spec)
 
 
 def claimed_parts(module: ModuleType) -> list[str]:

@@ -15,9 +15,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from .errors import UsageError
-
-OWN_PACKAGES = ("reference", "conformance", "properties", "torchcert")
-ROOT = Path(__file__).resolve().parent.parent
+from .locations import OWN_PACKAGES, ROOT
 
 _refused: list[str] = []
 
@@ -52,17 +50,17 @@ def require_none_imported() -> None:
         raise UsageError(_refused[0])
 
 
-def require_unambiguous(name: str, members: Sequence[str] = ()) -> None:
+def require_unambiguous(name: str, members: Sequence[str] = (), folders: Sequence[str] = ()) -> None:
     """Raises if a package on the import path, wherever it stands there, could have been meant by `name`."""
     top, *below = name.split(".")
     if top not in OWN_PACKAGES or (top in sys.modules and not _is_ours(vars(sys.modules[top]))):
         return
-    for spec in found(top):
-        folders = list(spec.submodule_search_locations or ())
-        holds_it = any(PathFinder.find_spec(part, folders) for part in below[:1] or members)
+    for spec in found(top, folders):
+        inside = list(spec.submodule_search_locations or ())
+        holds_it = any(PathFinder.find_spec(part, inside) for part in below[:1] or members)
         # A folder without `__init__.py` is mostly no package, and pickle imports the suite's classes by name.
         if holds_it or (spec.origin and not (top == "conformance" and below)):
-            place = spec.origin or folders[0]
+            place = spec.origin or inside[0]
             _refused.append(f"{place} has the name of one of torchcert's packages, {top}: rename it or nest it")
             raise UsageError(_refused[-1])
 

@@ -21,7 +21,7 @@ from .replicate import migration as replicate
 from .reports import streams
 from .runner.clause_runner import ClauseRunner
 from .runner.outcome import Evidence, Finding, Trial
-from .runner.settings import Settings
+from .runner.settings import WORKER_MODULES, Settings
 from .verdict.certificate import printable, transcript
 
 FORMAT = 2
@@ -126,7 +126,7 @@ def read_trials(clause: Clause, cases: list[dict[str, Any]], format: int) -> lis
 
 def _run(clause: Clause, trials: list[Trial], settings: Settings) -> Failure | Evidence:
     ranks = max(size for trial in trials for size in trial.case.stages(trial.world_size))
-    with LocalLauncher() as launcher:
+    with LocalLauncher(WORKER_MODULES) as launcher:
         placement = devices.usable(launcher, settings.placement, ranks)
         with contextlib.closing(Worlds(launcher, placement)) as worlds:
             runner = ClauseRunner(worlds, settings)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from .errors import CannotRun
-from .namesakes import OWN_PACKAGES, ROOT
+from .locations import OWN_PACKAGES, ROOT
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance.runner.settings import LARGEST_NEEDED, Settings
 from conformance.trainer import cases
-from conformance.trainer.cases import Job, Op, Overflow, Resume, Save, Steps
+from conformance.trainer.cases import Job, Op, Overflow, Recovery, Resume, Save, Steps
 
 from .design import Design, Feature, Row, fields
 
@@ -28,12 +28,15 @@ def designs(settings: Settings) -> list[Design]:
     features: dict[str, Any] = {
         "model": cases.MODELS[:3],
         "optimizer": cases.OPTIMIZERS,
+        "option": ("", "maximize", "nesterov", "initial_accumulator_value"),
         "micro_batches": (1, 2, 3),
         "clip": (False, True),
         "groups": ("", *cases.GROUPINGS),
         "frozen": ("", *cases.FREEZINGS),
         "scheduler": ("", *cases.SCHEDULERS),
         "tied": ("", *cases.TIES),
+        "modal": (False, True),
+        "running": (False, True),
         "identical": (False, True),
         "apart": (False, True),
         "branches": ((), cases.BY_STEP, cases.BY_PIECE),
@@ -53,6 +56,10 @@ def designs(settings: Settings) -> list[Design]:
         lambda model, tied: model != "tiny" or not tied,
         lambda model, frozen: model != "tiny" or not frozen,
         lambda model, precision: model != "tiny" or precision == "float32",
+        lambda model, modal: model != "tiny" or not modal,
+        lambda model, running: model != "tiny" or not running,
+        lambda items, running: items != "empty" or not running,
+        lambda optimizer, option: not option or optimizer in cases.OPTIONS[option],
         lambda groups, frozen: bool(groups) or frozen in ("", "listed"),
         lambda ranks, identical: ranks > 1 or not identical,
         lambda ranks, apart: ranks > 1 or not apart,
@@ -73,7 +80,13 @@ def designs(settings: Settings) -> list[Design]:
         ops = _ops(row, Resume(ranks, row["order"], row["damage"]), details)
         return Job(details.randrange(100), ops=ops, **fields(row, Job))
 
-    return [Design((Job, Resume), features, constraints, build, ("trainer.step",), read=_read, density=0.3)]
+    def build_recovery(row: Row, details: random.Random) -> Recovery:
+        return Recovery(resumed=row["resumed"])
+
+    return [
+        Design((Job, Resume), features, constraints, build, ("trainer.step",), read=_read, density=0.3),
+        Design((Recovery,), {"resumed": (False, True)}, [], build_recovery, ("trainer.loss-scale",)),
+    ]
 
 
 def _read(case: Job) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from conformance.ranks.launcher import Placement
 from conformance.reports import terminal, wording
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
-from conformance.runner.settings import Settings
+from conformance.runner.settings import WORKER_MODULES, Settings
 from conformance.verdict import certificate
 from conformance.verdict.known_failures import applying, read_all
 
@@ -55,7 +55,7 @@ def clause_tests(
         known_failures=listed,
     )
     known = read_all(listed, torch.__version__) if listed else {}
-    identity, clauses = choose(shared_launcher(), settings)
+    identity, clauses = choose(shared_launcher(WORKER_MODULES), settings)
 
     runners: list[ClauseRunner] = []
 
@@ -66,10 +66,13 @@ def clause_tests(
 
     def runner() -> ClauseRunner:
         """Its workers are kept from test to test, for as long as the environment stays the same."""
-        if not runners or runners[0].worlds.launcher is not shared_launcher():
+        if not runners or runners[0].worlds.launcher is not shared_launcher(WORKER_MODULES):
             close()
             ranks = settings.most_ranks if any(clause.on_ranks for clause in clauses) else 1
-            worlds = Worlds(shared_launcher(), devices.usable(shared_launcher(), settings.placement, ranks))
+            worlds = Worlds(
+                shared_launcher(WORKER_MODULES),
+                devices.usable(shared_launcher(WORKER_MODULES), settings.placement, ranks),
+            )
             runners.append(ClauseRunner(worlds, settings, partial(generated_cases, settings=settings)))
         return runners[0]
 

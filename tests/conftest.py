@@ -7,7 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from conformance.ranks import shared_launcher
+from conformance.runner.settings import WORKER_MODULES
+
 ROOT = Path(__file__).parent.parent
+
+
+def suite_launcher():
+    return shared_launcher(WORKER_MODULES)
 
 
 @dataclass

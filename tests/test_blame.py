@@ -7,7 +7,7 @@ from functools import partial
 from conformance import catalogue
 from conformance.named.cases import Param, Program
 from conformance.named.operations import Copy, Freeze, Resume, Step
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.replicate.cases import Block, Training
 from conformance.replicate.passes import Evaluate, Train
 from conformance.runner.clause_runner import ClauseRunner
@@ -15,7 +15,7 @@ from conformance.runner.outcome import Outcome
 from conformance.runner.settings import Settings
 from properties.generation import generated_cases, missing
 
-from .conftest import write
+from .conftest import suite_launcher, write
 from .test_causes import entry
 
 LACKS_ADDING = """
@@ -59,7 +59,7 @@ MIXED = Program(params=[Param("odd"), Param("w")], ops=[Step(), Freeze(1), Copy(
 
 @contextlib.contextmanager
 def runner(tmp_path, source, generate=lambda id: (), **options):
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         yield ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source))), generate, **options)
 
 

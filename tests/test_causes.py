@@ -7,11 +7,14 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from ci import gate
-from conformance import catalogue
+from conformance import catalogue, causes
 from conformance.errors import CannotRun, Failure, UsageError
-from conformance.ranks import Worlds, shared_launcher
+from conformance.named.cases import Param, Program
+from conformance.ranks import Worlds
+from conformance.ranks.exceptions import as_failure
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Evidence, Outcome, Trial
@@ -19,24 +22,31 @@ from conformance.runner.settings import Settings
 from conformance.verdict import certificate, known_failures
 from conformance.verdict.known_failures import Entry
 
-from .conftest import ROOT, write
+from .conftest import ROOT, suite_launcher, write
 from .test_known_failures import read
 from .test_output import finished
 
 STEP = catalogue.CLAUSES["named.step"]
-WRONG = Failure("mismatch", "step 2, after step: weights['b'] at [0, 1]: expected 0.25, got 0.5")
-LOST = Failure("mismatch", "step 1, after resume: param_groups[0]['lr']: expected 0.1, got 0.77")
-ACCEPTED = Failure("mismatch", "SGD with {'lr': -0.5} was accepted, and must be refused")
-ACCIDENT = Failure("mismatch", "a checkpoint raised KeyError (0), and a refusal is a ValueError or TypeError")
-HANG, CRASH = Failure("hang", "no answer after 60 s"), Failure("crash", "the process exited with code 0")
+WRONG = Failure("mismatch", "step 2, after step: weights['b'] at [0, 1]: expected 0.25, got 0.5", causes.WRONG_VALUE)
+LOST = Failure("mismatch", "step 1, after resume: param_groups[0]['lr']: expected 0.1, got 0.77", causes.LOST_VALUE)
+ACCEPTED = Failure("mismatch", "SGD with {'lr': -0.5} was accepted, and must be refused", causes.ACCEPTED_ARGUMENT)
+ACCIDENT = Failure("mismatch", "a checkpoint raised KeyError (0)", causes.refusal_by(KeyError()))
+HANG = Failure("hang", "no answer after 60 s", causes.HANG)
+CRASH = Failure("crash", "the process exited with code 0", causes.CRASH)
 
 
-def error(message, *frames):
-    frames = frames or [("/lib/mine.py", "step", "raise kind(text)")]
-    return Failure("error", message, details="\n".join(f"{file}:7 in {name}\n  {line}" for file, name, line in frames))
+def raised(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return as_failure(error)
 
 
-RAISES = error("TypeError: no")
+def step(error):
+    raise error
+
+
+RAISES = raised(step, TypeError("no"))
 
 
 class Scripted(ClauseRunner):
@@ -85,7 +95,7 @@ def test_an_exception_hides_no_wrong_number(tmp_path):
             options |= {"momentum": 0.5} if "momentum" in options else {}
             return reference.NamedOptimizer(params, cls, groups, **options)
     """
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         outcome = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source)), profile="quick")).run(STEP)
     assert names(outcome) == ["wrong value", "TypeError in NamedOptimizer: there is no Adam for"]
     assert finished(tmp_path, dataclasses.replace(outcome, id="named.tied"))._report("") == 1
@@ -125,20 +135,38 @@ def test_failures_that_cost_new_workers_thin_the_cases_out_to_the_last():
 
 
 def test_the_name_of_a_cause_has_no_path_number_or_parameter():
-    line, adam = 'raise ValueError(f"no state for {name} at {step}")', ("/x/torch/optim/adam.py", "_adam", "a / b")
-    one = error("mine.Bad: no state for b at 3", ("/a/mine.py", "load", line))
-    other = error("_certified_mine.Bad: no state for w.0 at 7", ("/b/c/mine.py", "load", line))
-    third = error("mine.Bad: too late", ("/a/mine.py", "load", 'raise Bad("too late")'))
-    inside = [error("RuntimeError: 3 and 4", ("/a/mine.py", "step", "go()"), *more) for more in ([], [adam])]
-    assert names(ran(one, other, third, *inside)) == [
+    class Bad(Exception):
+        pass
+
+    def load(name, at):
+        if at > 9:
+            raise Bad("too late")
+        raise Bad(f"no state for {name} at {at}")
+
+    def update(inside_torch):
+        return torch.nn.Linear(3, 1)(torch.ones(4)) if inside_torch else torch.ones(3) + torch.ones(4)
+
+    failures = [raised(load, "b", 3), raised(load, "w.0", 7), raised(load, "b", 10)]
+    assert names(ran(*failures, raised(update, False), raised(update, True))) == [
         "Bad in load: no state for",
         "Bad in load: too late",
-        "RuntimeError in step",
+        "RuntimeError in update",
     ]
-    callers = [("/x/torch/optim/optimizer.py", "zero_grad", "x"), ("/usr/lib/python3.11/copy.py", "deepcopy", "x")]
-    lacks = [error("AttributeError: 'Mine' object has no attribute 'defaults'", caller) for caller in callers]
-    assert names(ran(*lacks)) == ["AttributeError: no defaults"]
-    assert names(ran(WRONG, Failure("mismatch", "step 9: state['w'] at [3]: expected 1, got 2"))) == ["wrong value"]
+    assert raised(torch.optim.Optimizer.zero_grad, Bad()).cause == ("AttributeError: no defaults", "not-offered")
+
+
+def test_the_cause_does_not_depend_on_the_words_of_a_message_or_a_name(tmp_path):
+    source = """
+        import reference
+
+        def NamedOptimizer(params, cls, groups=None, **options):
+            return reference.NamedOptimizer(params, cls, groups, **options | {"lr": 0.5})
+    """
+    cases = [Program(params=[Param(name)]) for name in ("load_balancer.saved", "x was accepted, and must be refused")]
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
+        runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "conformance" / "mine.py", source))))
+        failures = [runner.attempt(STEP, Trial(case, 1)) for case in cases]
+    assert [failure.cause for failure in failures] == [("wrong value", "wrong-numbers")] * 2
 
 
 @pytest.mark.parametrize(
@@ -190,7 +218,7 @@ def failing(id, failure):
 
 def test_many_clauses_with_one_cause_are_shown_as_one(capsys):
     ids = [id for id in catalogue.CLAUSES if id.startswith("named.")]
-    result = certified(*(failing(id, error(f"ValueError: no <group> {at}")) for at, id in enumerate(ids)))
+    result = certified(*(failing(id, raised(step, ValueError(f"no <group> {at}"))) for at, id in enumerate(ids)))
     terminal.print_summary(result, Path("report"))
     page = re.sub(r"<details.*?</details>", "", html.render(result, {}), flags=re.DOTALL)
     for text in (capsys.readouterr().out, gate.summary(result, 1), page):
@@ -202,15 +230,16 @@ def test_many_clauses_with_one_cause_are_shown_as_one(capsys):
 
 def test_wrong_numbers_that_only_read_alike_stay_apart(capsys):
     ids = ["functional.defaults", "functional.positional", "functional.complex"]
-    found = [Failure("mismatch", f"step 1: parameter 0: expected 1, got {value}") for value in (2, 3, 4)]
+    found = [
+        Failure("mismatch", f"step 1: parameter 0: expected 1, got {value}", causes.WRONG_VALUE) for value in (2, 3, 4)
+    ]
     terminal.print_summary(certified(*map(failing, ids, found)), Path("report"))
     assert capsys.readouterr().out.count("FAILED functional.") == 3
 
 
 def test_the_page_opens_with_four_answers():
-    suite = (str(ROOT / "conformance" / "named" / "judge.py"), "play", "it.init_state()")
     found = {
-        "named.init-state": error("AttributeError: 'Mine' object has no attribute 'init_state'", suite),
+        "named.init-state": raised(getattr, torch.nn.Module(), "init_state"),
         "named.construct": RAISES,
         "named.load.resume": LOST,
         "named.step": WRONG,

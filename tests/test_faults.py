@@ -9,14 +9,14 @@ import pytest
 from conformance import catalogue
 from conformance.functional.cases import Trajectory, Weight
 from conformance.functional.operations import Steps
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.replicate.cases import Block, Training
 from conformance.replicate.operations import CommHook
 from conformance.replicate.passes import Train
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 
-from .conftest import write
+from .conftest import suite_launcher, write
 from .faults.catalogue import DEVICE_FAULTS, FAULTS
 from .faults.hunt import blamed, first_failure
 
@@ -37,7 +37,7 @@ def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
 
 def explained(impl, clause_id, case):
     clause = dataclasses.replace(catalogue.CLAUSES[clause_id], pinned=[case])
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         return ClauseRunner(worlds, Settings(impl, profile="deep", world_sizes=(3,))).run(clause)
 
 
@@ -68,7 +68,7 @@ def test_a_fault_that_needs_an_earlier_case_keeps_it(tmp_path):
             built.append(1)
             return reference.NamedOptimizer(*args, **kwargs) if len(built) == 1 else None
     """
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source))))
         outcome = runner.run(catalogue.CLAUSES["named.groups.forms"])
     assert len(outcome.witness) == 2

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance import catalogue, reproducer
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.replicate.cases import Training
 from conformance.replicate.passes import InferFirst, Train
 from conformance.reports import html, junit, terminal
@@ -17,7 +17,7 @@ from conformance.runner.settings import Settings
 from conformance.verdict import certificate
 from properties.user_tests import clause_tests
 
-from .conftest import ROOT, write
+from .conftest import ROOT, suite_launcher, write
 
 LACKING = """
     import contextlib, torch, reference
@@ -49,7 +49,7 @@ LATE, HOOK = "replicate.comm-hook.late", "replicate.comm-hook"
 @pytest.fixture(scope="module")
 def lacking(tmp_path_factory):
     impl = str(write(tmp_path_factory.mktemp("lacking") / "mine.py", LACKING))
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         yield ClauseRunner(worlds, Settings(impl, profile="quick", world_sizes=(2,)))
 
 

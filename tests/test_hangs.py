@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from conformance import catalogue
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.runner import timeouts
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 
-from .conftest import write
+from .conftest import suite_launcher, write
 
 SPINS = """
     def NamedOptimizer(*args, **kwargs):
@@ -27,7 +27,7 @@ SPINS = """
 def test_the_wait_shrinks_only_once_the_verdict_is_decided(options, waits, tmp_path, monkeypatch):
     monkeypatch.setattr(timeouts, "USUAL_TIMEOUT", 0.4)
     monkeypatch.setattr(timeouts, "_LEAST_SECONDS", 0.1)
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         allowed, run = [], worlds.of(1).run
         monkeypatch.setattr(worlds.of(1), "run", lambda *args, **kw: allowed.append(args[2]) or run(*args, **kw))
         runner = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", SPINS)), **options))

@@ -10,13 +10,13 @@ import pytest
 
 from conformance import catalogue
 from conformance.errors import UsageError
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 from properties.user_tests import clause_tests
 
-from .conftest import ROOT, Result, torchcert, write
+from .conftest import ROOT, Result, suite_launcher, torchcert, write
 
 CLASH = "name of one of torchcert's packages"
 ON_PATH = "import importlib, importlib.util, pkgutil, sys; sys.path.append(__file__.replace('mine.py', 'lib'))\n"
@@ -32,7 +32,7 @@ STEP = catalogue.CLAUSES["named.step"]
 
 
 def identity(impl, folder="."):
-    return choose(shared_launcher(), Settings(str(impl), str(folder)))[0]
+    return choose(suite_launcher(), Settings(str(impl), str(folder)))[0]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_an_import_within_a_check_is_refused_too(tmp_path):
     write(tmp_path / "lib" / "reference.py", OWN)
     body = f"  {ON_PATH}  return importlib.import_module('reference').NamedOptimizer(*args, **kwargs)"
     source = f"def NamedOptimizer(*args, **kwargs):\n{body}"
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         outcome = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source)))).run(STEP)
     assert (outcome.failure, outcome.cases) == (None, 0)
     assert CLASH in outcome.refusal

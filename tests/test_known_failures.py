@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from conformance import catalogue, cli
+from conformance.causes import Cause
 from conformance.errors import Failure, UsageError
 from conformance.reports import terminal, wording
 from conformance.runner.outcome import Outcome, Trial
@@ -87,7 +88,9 @@ def test_an_entry_for_another_torch_excuses_nothing_and_is_shown(tmp_path):
 
 
 def failed(kind="mismatch", message="m"):
-    return Outcome(TIED.id, 1, failure=Failure(kind, message), witness=[Trial(TIED.pinned[0], 1)])
+    return Outcome(
+        TIED.id, 1, failure=Failure(kind, message, Cause(kind, "raises")), witness=[Trial(TIED.pinned[0], 1)]
+    )
 
 
 PASSED, LOST, CAPPED = Outcome(TIED.id, 5, compared=5), Outcome(TIED.id, not_run="lost"), Outcome(TIED.id, left_out=1)

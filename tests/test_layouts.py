@@ -6,8 +6,7 @@ import torch
 import reference
 from conformance import catalogue
 from conformance.compare import tally
-from conformance.errors import Failure, Mismatch
-from conformance.verdict import causes
+from conformance.errors import Mismatch
 
 from .test_refusals import subject
 
@@ -91,7 +90,7 @@ def found(optimizer, id):
             with tally.counting():
                 clause.check(one, case)
         except Mismatch as mismatch:
-            names.add(causes.name(Failure("mismatch", str(mismatch))))
+            names.add(mismatch.cause.name)
     return names
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from conformance import catalogue, cli
+from conformance.causes import Cause
 from conformance.errors import Failure, UsageError
 from conformance.reports import folder
 from conformance.runner.outcome import Outcome, Trial
@@ -22,7 +23,10 @@ from .conftest import ROOT, run, torchcert, write
 OLD = ROOT / "tests" / "stored" / "68b5b15"
 TIED = catalogue.CLAUSES["named.tied"]
 FAILED = Outcome(
-    TIED.id, 1, failure=Failure("error", "m", details="line\n" * 40 + "the end"), witness=[Trial(TIED.pinned[0], 1)]
+    TIED.id,
+    1,
+    failure=Failure("error", "m", Cause("E", "raises"), details="line\n" * 40 + "the end"),
+    witness=[Trial(TIED.pinned[0], 1)],
 )
 PASSED = Outcome(TIED.id, 1, compared=1)
 

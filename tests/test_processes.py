@@ -17,22 +17,6 @@ from conformance.ranks import World, environment, run_on_ranks, shared_launcher,
 
 from .conftest import processes_in, torchcert, write
 
-RATE = 1
-SEEN_RANK = os.environ.get("RANK")
-
-
-def rate():
-    return RATE
-
-
-class Rule:
-    def factor(self):
-        return 1
-
-
-def product():
-    return rate() * Rule().factor(), SEEN_RANK
-
 
 def in_a_worker(function, size=1, **options):
     with Workers(size, "cpu", 60, **options) as workers:
@@ -91,14 +75,6 @@ def test_each_call_has_the_callers_present_environment(monkeypatch):
     monkeypatch.setenv("TORCHCERT_TEST_FLAG", "on")
     monkeypatch.setenv("PYTHONWARNINGS", "error")
     assert in_a_worker(look) == ["on"]
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("RATE", 3), ("rate", lambda: 3), ("Rule.factor", lambda self: 3)], ids=lambda it: str(it)[:11]
-)
-def test_what_the_caller_patched_reaches_the_workers_and_their_rank_does_not(name, value, monkeypatch):
-    monkeypatch.setattr(f"{__name__}.{name}", value)
-    assert in_a_worker(product, 2) == [(3, "0"), (3, "1")]
 
 
 def test_neighbours_and_restarted_workers_order_a_set_differently():

@@ -10,12 +10,14 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from conformance.compare import expect
 from conformance.compare.gathering import whole
-from conformance.ranks import Worlds, hardware, run_on_ranks, shared_launcher
+from conformance.ranks import Worlds, hardware, run_on_ranks
 from conformance.training.trainers import weights_of
+
+from .conftest import suite_launcher
 
 
 def test_each_size_keeps_its_workers_until_the_ranks_are_done():
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         two, three, two_again = (worlds.of(size).run(os.getpid, size) for size in (2, 3, 2))
         worlds.keep_up_to(1)
         two_later = worlds.of(2).run(os.getpid, 2)

@@ -10,14 +10,14 @@ import torch
 
 import reference
 from conformance import catalogue, cli, reproducer
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate, known_failures
 
-from .conftest import ROOT
+from .conftest import ROOT, suite_launcher
 
 OLD = ROOT / "tests" / "stored" / "68b5b15"
 
@@ -34,7 +34,7 @@ def test_its_certificate_renders_and_compares(capsys):
 
 
 def test_the_same_sources_have_the_hash_that_it_gave():
-    identity, _ = choose(shared_launcher(), Settings(str(OLD / "adapter.py")))
+    identity, _ = choose(suite_launcher(), Settings(str(OLD / "adapter.py")))
     assert identity["sha256"] == "e549d7c08aacd3f7a153bdbde7f4f6e89057e184510653dcad6c0f8d663d5035"
 
 
@@ -58,7 +58,7 @@ def test_its_checkpoint_loads():
 
 @pytest.mark.parametrize("id", ["named.shards.layout", "functional.defaults", "replicate.buffers"])
 def test_its_reproducers_fail_until_the_fault_is_mended(id, monkeypatch, capsys):
-    monkeypatch.setattr("conformance.reproducer.LocalLauncher", lambda: contextlib.nullcontext(shared_launcher()))
+    monkeypatch.setattr("conformance.reproducer.LocalLauncher", lambda _: contextlib.nullcontext(suite_launcher()))
     for arguments, code, said in (([], 1, "mismatch"), (["reference"], 0, "this case passes")):
         monkeypatch.setattr(sys, "argv", ["script", *arguments])
         with pytest.raises(SystemExit) as stop:
@@ -71,7 +71,7 @@ def test_every_kind_of_its_cases_is_migrated_and_keeps_its_point():
     """The file has a case of each clause and variant."""
     stored = eval((OLD / "cases.txt").read_text(), {"inf": math.inf, "nan": math.nan})
     assert len(stored) > 200
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         runner = ClauseRunner(worlds, Settings())
         for id, case in sorted(stored, key=lambda pair: pair[1]["world_size"]):
             trial = reproducer.read_trials(catalogue.CLAUSES[id], [case], 1)[-1]

@@ -3,11 +3,10 @@
 import pytest
 
 from conformance.errors import UsageError
-from conformance.ranks import shared_launcher
 from conformance.runner.selection import choose
 from conformance.runner.settings import Settings
 
-from .conftest import write
+from .conftest import suite_launcher, write
 
 
 @pytest.mark.parametrize(
@@ -26,19 +25,19 @@ from .conftest import write
 )
 def test_the_cause_is_named(tmp_path, source, options, cause):
     with pytest.raises(UsageError, match=cause):
-        choose(shared_launcher(), Settings(str(write(tmp_path / "mine.py", source)), **options))
+        choose(suite_launcher(), Settings(str(write(tmp_path / "mine.py", source)), **options))
 
 
 @pytest.mark.parametrize(("impl", "cause"), [("referense", "none of reference"), ("gone.py", "not a Python file")])
 def test_an_implementation_that_is_not_there(impl, cause):
     with pytest.raises(UsageError, match=cause):
-        choose(shared_launcher(), Settings(impl))
+        choose(suite_launcher(), Settings(impl))
 
 
 def test_our_reference_is_never_certified_in_place_of_the_users_own(tmp_path):
     write(tmp_path / "reference.py", "def replicate(module): ...")
     with pytest.raises(UsageError, match="name of one of torchcert's packages"):
-        choose(shared_launcher(), Settings(str(write(tmp_path / "mine.py", "from reference import replicate"))))
+        choose(suite_launcher(), Settings(str(write(tmp_path / "mine.py", "from reference import replicate"))))
 
 
 def test_the_digest_follows_the_files_beside_the_adapter(tmp_path):
@@ -46,5 +45,5 @@ def test_the_digest_follows_the_files_beside_the_adapter(tmp_path):
     digests = []
     for text in ("x = 1", "x = 22", "x = 1"):
         write(tmp_path / "helper.py", text)
-        digests.append(choose(shared_launcher(), Settings(str(adapter)))[0]["sha256"])
+        digests.append(choose(suite_launcher(), Settings(str(adapter)))[0]["sha256"])
     assert digests[0] == digests[2] != digests[1]

@@ -13,14 +13,14 @@ from conformance import catalogue
 from conformance.compare import expect, tally
 from conformance.errors import CannotRun, Inapplicable, RankFailed
 from conformance.named.cases import Fsdp
-from conformance.ranks import World, Worlds, devices, hardware, sending, shared_launcher
+from conformance.ranks import World, Worlds, devices, hardware, sending
 from conformance.ranks.launcher import Placement
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Trial
 from conformance.runner.settings import Settings
 from conformance.subject import trusted
 
-from .conftest import ROOT
+from .conftest import ROOT, suite_launcher
 from .faults.catalogue import DEVICE_FAULTS
 from .faults.hunt import first_failure
 from .simulated import build
@@ -41,7 +41,7 @@ def workers_have_the_device():
 
 @pytest.fixture
 def world():
-    with contextlib.closing(World(shared_launcher(), SIM)) as world:
+    with contextlib.closing(World(suite_launcher(), SIM)) as world:
         yield world
 
 
@@ -80,16 +80,16 @@ def test_its_sync_batch_norm_equals_batch_norm_on_the_whole_batch(world):
 
 
 def test_no_simulated_card_counts_as_physical():
-    placement, facts = devices.settle(shared_launcher(), Placement("sim", shared=True), 3)
+    placement, facts = devices.settle(suite_launcher(), Placement("sim", shared=True), 3)
     assert placement == Placement("sim", "simccl", shared=True)
     assert (facts["physical_devices"], facts["simulated_devices"]) == (0, 2)
     with pytest.raises(CannotRun, match="share_devices=True"):
-        devices.usable(shared_launcher(), SIM, 3)
+        devices.usable(suite_launcher(), SIM, 3)
 
 
 def test_the_reference_passes_a_clause_of_each_part():
     ids = ["named.load.in-place", "functional.sparse", "replicate.device-id", "trainer.accumulate"]
-    with contextlib.closing(Worlds(shared_launcher(), SIM)) as worlds:
+    with contextlib.closing(Worlds(suite_launcher(), SIM)) as worlds:
         runner = ClauseRunner(worlds, Settings(placement=SIM, profile="quick", world_sizes=(2,), most_ranks=2))
         for outcome in map(runner.run, catalogue.select(only=ids)):
             assert (outcome.failure, outcome.not_run) == (None, "")
@@ -105,8 +105,8 @@ def test_a_device_fault_is_caught(name, tmp_path):
 
 def test_fsdp_resumes_where_each_machine_uses_one_of_its_two_cards(monkeypatch):
     """FSDP's global metadata then names the wrong card, and the clause must not depend on that."""
-    monkeypatch.setattr(shared_launcher(), "machine", lambda rank: rank)
-    with contextlib.closing(Worlds(shared_launcher(), SIM)) as worlds:
+    monkeypatch.setattr(suite_launcher(), "machine", lambda rank: rank)
+    with contextlib.closing(Worlds(suite_launcher(), SIM)) as worlds:
         assert call(worlds.of(2), lambda: hardware.current_device().index, size=2) == [0, 0]
         runner = ClauseRunner(worlds, Settings(placement=SIM))
         assert runner.attempt(catalogue.CLAUSES["named.fsdp.resume"], Trial(Fsdp(sharded_state=True), 2)) is None
@@ -184,7 +184,7 @@ def test_after_a_failure_ranks_are_replaced_and_never_leave_their_group(world):
 
 
 def test_a_shared_card_of_16_gib_holds_at_most_8_workers():
-    with contextlib.closing(Worlds(shared_launcher(), Placement("sim", shared=True))) as worlds:
+    with contextlib.closing(Worlds(suite_launcher(), Placement("sim", shared=True))) as worlds:
         used = []
         for size in (3, 2, 3, 4):
             used.append(worlds.of(size))

@@ -13,14 +13,13 @@ import torch.distributed as dist
 
 import reference
 from conformance import catalogue, reproducer
-from conformance.ranks import Worlds, run_on_ranks, shared_launcher
+from conformance.ranks import Worlds, run_on_ranks
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.trainer.cases import Job, Overflow, Resume, Steps
-from conformance.verdict import causes
 
 from . import loops
-from .conftest import ROOT, write
+from .conftest import ROOT, suite_launcher, write
 
 LACKING = """
     import dataclasses
@@ -42,7 +41,7 @@ SCHEDULED = Job(ranks=1, scheduler="warm-up", groups="two")
 def lacking(tmp_path_factory):
     """Runs a clause on just the cases given. Other clauses have their pinned ones."""
     impl = str(write(tmp_path_factory.mktemp("lacking") / "mine.py", LACKING))
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
 
         def run(id, case, generated=(), explain=False):
             runner = ClauseRunner(worlds, Settings(impl, profile="quick"), lambda other: generated * (other != id))
@@ -92,9 +91,9 @@ def test_a_damage_that_one_rank_refuses_does_not_hide_one_that_is_accepted(tmp_p
     """
     cases = [Job(ranks=2, ops=[Steps(), Resume(damage=kind), Steps()]) for kind in ("cut", "exchanged")]
     clause = replace(catalogue.CLAUSES["trainer.damaged"], pinned=cases)
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         outcome = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source)), profile="quick")).run(clause)
-    assert [(causes.name(one.failure), causes.harm(one.failure, clause.id)) for one in outcome.findings] == [
+    assert [one.failure.cause for one in outcome.findings] == [
         ("wrong value", "lost-state"),
         ("refusal by some ranks", "raises"),
     ]
@@ -107,7 +106,7 @@ def test_a_failure_shrinks_and_its_reproducer_runs(lacking, tmp_path, monkeypatc
     assert outcome.witness[0].case != large
     outcome.witness[0] = replace(outcome.witness[0], case=large)  # so that the operations are stored too
     script = write(tmp_path / "again.py", reproducer.script(catalogue.CLAUSES[outcome.id], outcome, lacking.settings))
-    monkeypatch.setattr(reproducer, "LocalLauncher", lambda **_: contextlib.nullcontext(shared_launcher()))
+    monkeypatch.setattr(reproducer, "LocalLauncher", lambda _: contextlib.nullcontext(suite_launcher()))
     for arguments, code in (([], 1), (["reference"], 0)):
         monkeypatch.setattr(sys, "argv", ["again.py", *arguments])
         with pytest.raises(SystemExit) as stop:

@@ -10,21 +10,21 @@ import reference
 from conformance import catalogue, reproducer, transcript
 from conformance.named.judge import Twins
 from conformance.named.side import Side
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.reports import html, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.subject import Subject
 from conformance.verdict import certificate
 
-from .conftest import write
+from .conftest import suite_launcher, write
 from .faults.catalogue import FAULTS
 from .test_causes import certified, entry
 
 
 def outcome_of(impl, id, **settings):
     clause = catalogue.CLAUSES[id]
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         runner = ClauseRunner(worlds, Settings(impl, profile="deep", world_sizes=(2,), **settings))
         return runner.run(dataclasses.replace(clause, pinned=clause.pinned[:1]))
 

@@ -1,17 +1,17 @@
 """The entry point. Our packages have common names, so it first makes sure that they are the ones imported."""
 
-import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parent.parent
 _PACKAGES = ("reference", "conformance", "properties")
 
 
-def shadowed() -> str:
+def shadowed(names: Iterable[str] = _PACKAGES) -> str:
     """Says which of our packages an import would not find, if any."""
-    for name in _PACKAGES:
+    for name in names:
         spec = importlib.util.find_spec(name)
         if spec is None or spec.origin is None or Path(spec.origin).resolve().parent != _ROOT / name:
             found = spec.origin if spec and spec.origin else "nothing"
@@ -20,13 +20,24 @@ def shadowed() -> str:
 
 
 def prefer_own_packages() -> None:
-    """For a process of our own. The implementation is imported elsewhere, with the user's own path."""
+    """For a process of our own. Every other package is found as before."""
     sys.path.insert(0, str(_ROOT))
+    try:
+        import conformance  # noqa: F401  (it imports nothing else)
+    finally:
+        sys.path.remove(str(_ROOT))
+    if not shadowed(["conformance"]):
+        from conformance import locations
+
+        locations.use_own(*_PACKAGES)
 
 
 def main() -> int:
     prefer_own_packages()
-    if message := shadowed():
+    message = shadowed()
+    if message:
         print(f"torchcert: {message}", file=sys.stderr)
         return 2
-    return importlib.import_module("conformance.cli").main()
+    from conformance import cli
+
+    return cli.main()

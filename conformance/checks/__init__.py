@@ -3,5 +3,6 @@
 from .model import check_model
 from .optimizer import check_optimizer
 from .training import check_training
+from .training.layout import Setup
 
-__all__ = ["check_model", "check_optimizer", "check_training"]
+__all__ = ["Setup", "check_model", "check_optimizer", "check_training"]

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from reference.containers import map_tensors
-
 from ..compare import tolerance
+from ..containers import map_tensors
 from ..errors import UsageError
 from ..ranks import hardware
 from ..training.loop import Loop

@@ -200,7 +200,7 @@ def _explain(error: Exception) -> str:
 
 def _load(target: str) -> Callable[..., Any]:
     module, _, name = target.rpartition(":")
-    found: Any = functools.reduce(getattr, name.split("."), implementation.load(module))
+    found: Any = functools.reduce(getattr, name.split("."), implementation.import_module(module))
     if not callable(found):
         raise UsageError(
             f"{target} is a {type(found).__name__}: name an optimizer class, or a function that builds one"

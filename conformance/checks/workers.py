@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from .. import limits
 from ..errors import Failure, RankFailed, UsageError
-from ..implementation import ROOT
+from ..locations import ROOT
 from ..ranks import World, devices, sending, shared_launcher
 from ..ranks.launcher import Placement
 from . import patches
@@ -45,8 +45,8 @@ class Workers(Generic[Held]):
         """Build the object on each rank. The user's modules are imported here."""
         seconds = max(self._timeout, _LOADING_SECONDS)
         try:
-            imported = self._world.run(partial(_receive, sending.received(build)), self._size, seconds)[0]
-            self._world.run(partial(_create, patches.find(imported)), self._size, seconds)
+            fresh = self._world.run(partial(_receive, sending.received(build)), self._size, seconds)[0]
+            self._world.run(partial(_create, patches.find(fresh)), self._size, seconds)
         except RankFailed as error:
             raise UsageError(f"it cannot be loaded: {describe(error.failure)}") from None
 
@@ -69,10 +69,10 @@ def describe(failure: Failure) -> str:
     return f"{headline}\n{_OWN_FRAME.sub('', failure.details)}".rstrip()
 
 
-def _receive(receive: Callable[[], object]) -> list[str]:
+def _receive(receive: Callable[[], object]) -> patches.Outline:
     global _held
     _held = receive()
-    return patches.own_modules()
+    return patches.outline_of_own_modules()
 
 
 def _create(changed: list[patches.Patch]) -> None:

@@ -8,7 +8,7 @@ import sys
 
 from ..ranks import LocalLauncher, torchrun
 from ..ranks.launcher import Launcher
-from ..runner.settings import Settings
+from ..runner.settings import WORKER_MODULES, Settings
 from .certify import settings_from
 
 _LEAST_JOIN_SECONDS = 30
@@ -21,7 +21,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"torchcert: running locally: torchrun's variables are set, but {sign}", file=sys.stderr)
     seconds = min(torchrun.JOIN_SECONDS, max(_LEAST_JOIN_SECONDS, 5 * (settings.timeout or math.inf)))
     # First, so that it imports torch while this process does. A few clauses, or one rank, may need only one server.
-    with LocalLauncher(first_rank=rank if settings.only or size else None, preload=settings.preload) as local:
+    with LocalLauncher(
+        WORKER_MODULES, first_rank=rank if settings.only or size else None, preload=settings.preload
+    ) as local:
         if size is None:
             return _perform(local, settings, size)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from .. import causes
 from .._torch_private import ShardedTensor
+from ..causes import Cause
 from ..errors import Mismatch, is_worded_assert
 from . import tally
 
@@ -20,18 +22,25 @@ _brief.maxother = _brief.maxstring = 120
 _brief.maxlist = _brief.maxdict = 16
 
 
-def that(holds: object, message: str) -> None:
+def that(holds: object, message: str, cause: Cause = causes.WRONG_VALUE) -> None:
     tally.compared()
     if not holds:
-        raise Mismatch(message)
+        raise Mismatch(message, cause=cause)
 
 
-def refusal(what: str, call: Callable[[], object], *named: type[Exception]) -> None:
+def interface(holds: object, message: str) -> None:
+    """As `that`, for the form in which something is offered."""
+    that(holds, message, causes.OTHER_INTERFACE)
+
+
+def refusal(
+    what: str, call: Callable[[], object], *named: type[Exception], cause: Cause = causes.ACCEPTED_ARGUMENT
+) -> None:
     """`call` must raise a type that the clause names, or `ValueError` or `TypeError`.
 
     Where the clause names none, an `assert` with a message will do too.
     """
-    that(refused(what, call, *named), f"{what} was accepted, and must be refused")
+    that(refused(what, call, *named), f"{what} was accepted, and must be refused", cause)
 
 
 def refused(what: str, call: Callable[[], object], *named: type[Exception]) -> bool:
@@ -48,7 +57,8 @@ def refused(what: str, call: Callable[[], object], *named: type[Exception]) -> b
         if is_worded_assert(error) and not named:
             return True
         types = " or ".join(kind.__name__ for kind in allowed)
-        raise Mismatch(f"{what} raised {type(error).__name__} ({error}), and a refusal is a {types}") from error
+        message = f"{what} raised {type(error).__name__} ({error}), and a refusal is a {types}"
+        raise Mismatch(message, cause=causes.refusal_by(error)) from error
     return False
 
 

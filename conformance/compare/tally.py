@@ -15,6 +15,8 @@ class Tally:
     missed: frozenset[str] = frozenset()
     left_to: str = ""
     lacking: frozenset[str] = frozenset()  # the clauses whose features the check did without
+    refused: bool = False  # whether the implementation refused something that it may
+    refused_for: frozenset[str] = frozenset()  # the clauses whose feature was the only reason for that
     unrepeatable: str = ""  # torch's warning, if the judge used a kernel whose results vary
 
 
@@ -48,6 +50,12 @@ def judge_varies(warning: str) -> None:
 
 def went_without(owner: str) -> None:
     _open[-1].lacking |= {owner}
+
+
+def refused(owner: str = "") -> None:
+    _open[-1].refused = True
+    if owner:
+        _open[-1].refused_for |= {owner}
 
 
 def missed(owner: str, left_to: str = "") -> None:

@@ -9,7 +9,7 @@ import torch
 
 from .. import transcript
 from ..compare import expect, tally
-from ..errors import Inapplicable, Mismatch
+from ..errors import Inapplicable, Mismatch, about_saved_state
 from ..subject import Subject, trusted
 from ..transcript import call
 from .cases import Op, Program
@@ -66,7 +66,8 @@ class Twins:
                 expect.same("params", self.theirs.params, self.plain.params)
             except Mismatch as mismatch:
                 since = " of a resumed run" * bool(self.loads)
-                raise Mismatch(f"step {self.steps}{since}: {mismatch}") from None
+                with about_saved_state(self.loads > 0):
+                    raise Mismatch(f"step {self.steps}{since}: {mismatch}", cause=mismatch.cause) from None
             op.advance(self.state)
         return self
 
@@ -164,6 +165,7 @@ class Twins:
         require_usual(self.subject, checkpoint)
         return {self.theirs.aliases.get(name, name): state for name, state in checkpoint["state"].items() if state}
 
+    @about_saved_state()
     def compare_loaded(self) -> None:
         checkpoint = self.theirs.read("optimizer.state_dict()", "must be that of the unbroken run")
         if goes_unread(self.subject, checkpoint):
@@ -184,6 +186,7 @@ class Twins:
                     found = [group["params"] for group in self.theirs.groups()]
                     expect.same("the order of param_groups", found, [sorted(names) for names, _ in self.theirs.layout])
 
+    @about_saved_state()
     def compare_checkpoint(self, checkpoint: Checkpoint) -> None:
         """A tied parameter may appear under either of its names, or both."""
         first, expected = self.theirs.aliases, self.plain.state()

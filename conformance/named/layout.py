@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from .. import causes
 from ..compare import tally
 from ..errors import Mismatch
 from ..subject import Subject
-from ..verdict.causes import OTHER_LAYOUT
 
 OWNER = "named.save.format"
 
@@ -26,7 +26,8 @@ def is_other(subject: Subject, checkpoint: Any) -> bool:
 
 def require_usual(subject: Subject, checkpoint: Any) -> None:
     if is_other(subject, checkpoint):
-        raise Mismatch(OTHER_LAYOUT)
+        message = "its checkpoints have another layout than 'state' and 'param_groups' by name"
+        raise Mismatch(message, cause=causes.OTHER_LAYOUT)
 
 
 def goes_unread(subject: Subject, checkpoint: Any) -> bool:

@@ -7,6 +7,7 @@ It ends its workers and all that they started when its standard input closes, wh
 import contextlib
 import gc
 import importlib
+import json
 import os
 import select
 import shutil
@@ -14,30 +15,32 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
-from .. import preloading
+from .. import locations, preloading
 from . import processes
 
 # Without these, every rank pays seconds at its first DDP or optimizer.
-PRELOADED = (
+_ALWAYS = (
     "conformance.ranks.worker",
-    "conformance.runner.execution",
-    "conformance.checks.training.runs",
-    "pytest",  # the test modules that hold users' functions import it
-    "reference",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel.ddp",
+    "pytest",  # the test modules that hold users' functions import it
 )
 preloaded = 0  # how many of the first modules in `sys.modules` came from the server
 
 
-def _preload(users_modules: list[str]) -> None:
+def _preload(imports: dict[str, Any]) -> None:
     global preloaded
     gc.disable()  # collections would take a quarter of the time
-    for name in PRELOADED:
+    locations.follow(imports["path"], imports["loaded"])
+    for name in (*_ALWAYS, *imports["own"]):
         importlib.import_module(name)
     preloaded = len(sys.modules)
-    del sys.path[0]  # our own root
-    preloading.preload(users_modules)
+    preloading.preload(imports["users"])
+    locations.follow(imports["path"], {})  # an implementation's own folder comes before what the caller has loaded
     gc.freeze()  # collections in the workers would otherwise copy every page
     gc.enable()
 
@@ -107,13 +110,13 @@ def _kill(pid: int) -> None:
 
 
 def main() -> None:
-    _, _, folder, descriptor, mode, *users_modules = sys.argv
+    _, _, folder, descriptor, mode = sys.argv
     listener = socket.socket(fileno=int(descriptor))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the supervisor's is inherited
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         if mode == "eager" or sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-            _preload(users_modules)
+            _preload(json.loads(Path(folder, "imports.json").read_text()))
             serve(Path(folder), listener)
     finally:
         if select.select([sys.stdin], [], [], 0)[0]:  # otherwise the owner lives, and may want the log

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -16,14 +17,17 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from weakref import WeakSet
 
+from .. import locations
 from ..errors import CannotRun
-from ..implementation import ROOT
 from . import environment
 from .launcher import Remains, Rendezvous
 from .stopwatch import Stopwatch
 
-# Our own root comes first only while our packages are found, so that it cannot hide one of the user's.
-_BOOT = "import sys; sys.path.insert(0, sys.argv[1]); from conformance.ranks import fork_server; fork_server.main()"
+# Our own root is on the path only while our package is found. It may be site-packages, with another torch in it.
+_BOOT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import conformance; del sys.path[0]; "
+    "from conformance.ranks import fork_server; fork_server.main()"
+)
 # One for each fork server. Under these two, small sets such as {"weight", "bias"} come out in opposite orders.
 _HASH_SEEDS = (0, 68)
 _STARTUP_SECONDS = 300
@@ -34,23 +38,26 @@ class LocalLauncher:
     """Owns two fork servers. Processes forked from its owner may use it too.
 
     With `first_rank`, only that rank's server imports torch at once. The other waits until a worker is asked of it.
-    Both also import the modules in `preload`.
+    Both import as this process would. They also import `modules`, which are ours, and `preload`, which are the user's.
     """
 
-    def __init__(self, first_rank: int | None = None, preload: Sequence[str] = ()) -> None:
+    def __init__(self, modules: Sequence[str] = (), first_rank: int | None = None, preload: Sequence[str] = ()) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
         self.environment = environment.inherited()
+        self.imports = _imports(modules, preload)
+        loaded = {"loaded": locations.of_loaded_modules()}
+        (self.folder / "imports.json").write_text(json.dumps(self.imports | loaded))
         self._workers: WeakSet[LocalWorker] = WeakSet()
         self._owner = os.getpid()
         eager = _HASH_SEEDS if first_rank is None else [_HASH_SEEDS[first_rank % 2]]
-        self._servers = [self._server(seed, preload, lazy=seed not in eager) for seed in _HASH_SEEDS]
+        self._servers = [self._server(seed, lazy=seed not in eager) for seed in _HASH_SEEDS]
 
-    def _server(self, seed: int, preload: Sequence[str], lazy: bool) -> subprocess.Popen[bytes]:
+    def _server(self, seed: int, lazy: bool) -> subprocess.Popen[bytes]:
         with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("a") as log:
             with contextlib.chdir(self.folder):  # a socket's path may be only about 100 bytes long
                 listener.bind(f"{seed}.socket")
             listener.listen(64)
-            arguments = [ROOT, self.folder, listener.fileno(), "lazy" if lazy else "eager", *preload]
+            arguments = [locations.ROOT, self.folder, listener.fileno(), "lazy" if lazy else "eager"]
             return subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
                 bufsize=0,
@@ -108,16 +115,23 @@ class LocalLauncher:
 _shared: list[LocalLauncher] = []
 
 
-def shared_launcher() -> LocalLauncher:
-    """For the calls that a user's process makes. Torch reads variables on import, so other values take a new one."""
-    wanted = environment.inherited()
-    fitting = [one for one in _shared if environment.alike(one.environment, wanted)]
-    for launcher in [one for one in _shared if one not in fitting and not one.in_use]:
-        _shared.remove(launcher)
-        launcher.close()
-    if not fitting:
-        _shared.append(LocalLauncher())
-    return fitting[0] if fitting else _shared[-1]
+def _imports(modules: Sequence[str], preload: Sequence[str]) -> dict[str, list[str]]:
+    return {"path": locations.search_path(), "own": list(modules), "users": list(preload)}
+
+
+def shared_launcher(modules: Sequence[str] = (), preload: Sequence[str] = ()) -> LocalLauncher:
+    """For the calls that a user's process makes. Another environment or import path takes a new one."""
+    variables, imports = environment.inherited(), _imports(modules, preload)
+    for launcher in [one for one in _shared if one.imports["own"] == imports["own"]]:
+        # Folders that were added at the end of the path hide nothing that its servers have imported.
+        same_start = imports | {"path": imports["path"][: len(launcher.imports["path"])]}
+        if launcher.imports == same_start and environment.alike(launcher.environment, variables):
+            return launcher
+        if not launcher.in_use:
+            _shared.remove(launcher)
+            launcher.close()
+    _shared.append(LocalLauncher(modules, preload=preload))
+    return _shared[-1]
 
 
 @atexit.register

@@ -4,12 +4,12 @@ import io
 import marshal
 import os
 import pickle
-import sys
 import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .. import locations
 from ..errors import UsageError
 
 
@@ -31,11 +31,11 @@ def pickled(value: object) -> bytes:
 
 
 def received(value: object) -> Callable[[], Any]:
-    """A task that gives a worker this process's import path and working folder, and returns `value` there."""
-    return partial(_receive, pickled(value), list(sys.path), os.getcwd())
+    """A task that gives a worker this process's imports and working folder, and returns `value` there."""
+    return partial(_receive, pickled(value), locations.search_path(), locations.of_loaded_modules(), os.getcwd())
 
 
-def _receive(payload: bytes, path: list[str], folder: str) -> Any:
+def _receive(payload: bytes, path: list[str], loaded: dict[str, str], folder: str) -> Any:
     os.chdir(folder)
-    sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+    locations.follow(path, loaded)
     return pickle.loads(payload)

@@ -6,19 +6,18 @@ import pickle
 import signal
 import threading
 import time
-import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from .. import transcript
-from ..errors import CannotRun, Failure, Inapplicable, Mismatch, UsageError, is_settled
+from ..errors import CannotRun, Inapplicable, UsageError
 from . import hardware
+from .exceptions import as_failure
 
 _PULSE_SECONDS = 0.5
 _IDLE_SHARE = 0.02
 _MOST_OUTPUT_BYTES = 1 << 20
-_MOST_CHARACTERS = 4000
 
 
 def serve(folder: Path, descriptor: int) -> None:
@@ -58,27 +57,11 @@ def _perform(task: bytes) -> bytes:
         return pickle.dumps(("returned", returned))
     except (Inapplicable, CannotRun, UsageError) as error:
         reply = ("raised", type(error)(str(error)))
-    except Mismatch as error:
-        found = {"errors": error.errors, "moment": error.moment, "settled": is_settled(error)}
-        reply = ("failed", Failure("mismatch", _shortened(str(error)), **found))  # type: ignore[arg-type]
     except BaseException as error:
-        message = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
-        reply = ("failed", Failure("error", _shortened(message), details=_stack_of(error), settled=is_settled(error)))
-    if isinstance(reply[1], Failure):
-        reply[1].calls = transcript.lines()
+        failure = as_failure(error)
+        failure.calls = transcript.lines()
+        reply = ("failed", failure)
     return pickle.dumps(reply)
-
-
-def _stack_of(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    shown = [frame for frame in frames if not frame.filename.startswith(("<frozen", "<transcript"))][-5:]
-    place = traceback.format_exception_only(error)[:-1] if isinstance(error, SyntaxError) else []
-    lines = [f"{frame.filename}:{frame.lineno} in {frame.name}\n  {frame.line}\n" for frame in shown]
-    return "".join([*lines, *place]).rstrip()[-_MOST_CHARACTERS:]
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} ..."
 
 
 def _watch(connection: Connection, sending: threading.Lock, running: threading.Event, output: int) -> None:

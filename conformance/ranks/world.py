@@ -8,6 +8,7 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
+from .. import causes
 from ..errors import CannotRun, Failure, RankFailed
 from . import environment, sending
 from .launcher import Launcher, Placement, Remains, Worker
@@ -157,9 +158,8 @@ class World:
         # Peers that finished may wait in the group's teardown for those that did not, so all of them go.
         remains = self._end() if silent or dead else {}
         if dead:
-            raise RankFailed(
-                Failure("crash", f"the process {remains[dead[0]].status}", dead[0], _show(remains[dead[0]]))
-            )
+            left = remains[dead[0]]
+            raise RankFailed(Failure("crash", f"the process {left.status}", causes.CRASH, dead[0], _show(left)))
         rank, trouble = min(troubled, key=lambda pair: getattr(pair[1], "moment", ()))
         if isinstance(trouble, Exception):
             raise trouble
@@ -212,7 +212,7 @@ def _hang(remains: dict[int, Remains], waited: float, size: int) -> Failure:
     who = f" from rank {', '.join(map(str, remains))} of {size}" if size > 1 else ""
     order = sorted(remains, key=lambda rank: rank != culprit)
     details = "\n".join(f"rank {rank}, innermost call first:\n{_show(remains[rank])}" for rank in order)
-    return Failure("hang", f"no answer{who} after {waited:.0f} s", culprit, details)
+    return Failure("hang", f"no answer{who} after {waited:.0f} s", causes.HANG, culprit, details)
 
 
 def _show(remains: Remains) -> str:
@@ -224,8 +224,12 @@ def _call(receive: Callable[[], Callable[[], Result]]) -> Result:
 
 
 def run_on_ranks(
-    function: Callable[[], Result], world_size: int = 2, device: str = "cpu", timeout: float = 300
+    function: Callable[[], Result],
+    world_size: int = 2,
+    device: str = "cpu",
+    timeout: float = 300,
+    restarted: bool = False,
 ) -> list[Result]:
     """Run a user's own function, which may be a closure, on fresh local ranks."""
-    with contextlib.closing(World(shared_launcher(), Placement(device), grouped=False)) as world:
+    with contextlib.closing(World(shared_launcher(), Placement(device), restarted, grouped=False)) as world:
         return world.run(partial(_call, sending.received(function)), world_size, timeout)

@@ -39,12 +39,14 @@ def index(subject: Subject, case: Container) -> None:
     side = _built(subject, case)
     model = side["model"]
     plain_class, before, attributes = type(model), outline(model), dict(vars(type(model)))
-    expect.that(side.read("replicate(model) is model"), "it returned another object")
-    expect.that(isinstance(model, plain_class), f"it is no longer a {plain_class.__name__}")
-    expect.that(dict(vars(plain_class)) == attributes, f"it changed the class {plain_class.__name__} for all instances")
+    expect.interface(side.read("replicate(model) is model"), "it returned another object")
+    expect.interface(isinstance(model, plain_class), f"it is no longer a {plain_class.__name__}")
+    expect.interface(
+        dict(vars(plain_class)) == attributes, f"it changed the class {plain_class.__name__} for all instances"
+    )
     expect.same("after the call, the module", outline(model), before)
     for at, key in enumerate("abc" if case.kind == "ModuleDict" else (0, 1, -1)):
-        expect.that(side.read(f"model[{key!r}] is layers[{at}]"), f"module[{key!r}] is not the child that it was")
+        expect.interface(side.read(f"model[{key!r}] is layers[{at}]"), f"module[{key!r}] is not the child that it was")
     expect.same("len(module)", side.read("len(model)"), 3)
 
 
@@ -53,7 +55,9 @@ def _namesakes(side: Scope) -> None:
     for factor in (2.0, 3.0):
         side.run(f"class Scaled(nn.Linear):\n    def forward(self): return self.weight * 0 + {factor}")
         side.run("model = Scaled(1, 1, bias=False).to(device); output = replicate(model)(); output.sum().backward()")
-        expect.that(side.read("isinstance(model, Scaled)"), "of two classes with one name, an instance lost its own")
+        expect.interface(
+            side.read("isinstance(model, Scaled)"), "of two classes with one name, an instance lost its own"
+        )
         expect.same("the output of one of two classes with one name", side["output"].item(), factor)
 
 
@@ -64,8 +68,8 @@ def cut(subject: Subject, case: Container) -> None:
     for _ in range(2):
         for span in ("1:", ":2", "::2", ":0", ":"):
             piece = side.read(f"model[{span}]")  # whether `replicated` is `model` is for replicate.in-place to say
-            expect.that(isinstance(piece, plain_class), f"module[{span}] is a {type(piece).__name__}")
-            expect.that(list(piece) == side.read(f"layers[{span}]"), f"module[{span}] holds {list(piece)}")
+            expect.interface(isinstance(piece, plain_class), f"module[{span}] is a {type(piece).__name__}")
+            expect.interface(list(piece) == side.read(f"layers[{span}]"), f"module[{span}] holds {list(piece)}")
         if plain_class is nn.Sequential:
             side.run("replicated(x).sum().backward()")
             with torch.no_grad():

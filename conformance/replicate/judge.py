@@ -74,7 +74,9 @@ def _compare_buckets(theirs: Side, ddp: Side) -> None:
         expect.same("what was odd about the buckets", theirs["oddities"], [])
     if theirs.names.get("counting"):
         if found and expected and min(expected) < max(expected):
-            expect.that(min(found) < max(expected), f"bucket_cap_mb had no effect: the buckets held {found} numbers")
+            expect.interface(
+                min(found) < max(expected), f"bucket_cap_mb had no effect: the buckets held {found} numbers"
+            )
     elif "counting" not in theirs.names:
         expect.that(
             sum(found) >= sum(expected), f"the hook's state saw {sum(found)} numbers, and DDP's saw {sum(expected)}"

@@ -161,13 +161,13 @@ class Inspect(Op):
         if not side.shown or side.case.siblings:
             return
         plain_class, attributes, params = side["before"]
-        expect.that(side.read("replicated is model"), "it returned another object")
-        expect.that(isinstance(side.model, plain_class), f"it is no longer a {plain_class.__name__}")
-        expect.that(
+        expect.interface(side.read("replicated is model"), "it returned another object")
+        expect.interface(isinstance(side.model, plain_class), f"it is no longer a {plain_class.__name__}")
+        expect.interface(
             dict(vars(plain_class)) == attributes, f"it changed the class {plain_class.__name__} for all instances"
         )
         if not side.state.changed and not any(block.sharded for block in side.case.blocks):
-            expect.that(
+            expect.interface(
                 list(map(id, side.model.parameters())) == list(map(id, params)),
                 "it is no longer made of the same parameters",
             )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..verdict import causes
+from .. import causes
 from ..verdict.certificate import Certificate
 from .grouping import Group, groups
 from .wording import counted

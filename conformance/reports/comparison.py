@@ -41,6 +41,10 @@ def changes(before: Certificate, after: Certificate) -> list[str]:
         elif was["cases"] != now["cases"]:
             lines.append(f"{id}: {was['cases']} -> {now['cases']} cases")
         else:
-            changed = [key for key in ("compared", "rewritten") if key in was and key in now and was[key] != now[key]]
+            changed = [
+                key
+                for key in ("compared", "rewritten", "refused")
+                if key in was and key in now and was[key] != now[key]
+            ]
             lines += [f"{id}: {was[key]} -> {now[key]} cases {key}" for key in changed]
     return [printable(line) for line in lines]

@@ -5,8 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Failure
-from ..verdict import causes
+from .. import causes
 from ..verdict.certificate import Certificate, failures
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.,]*(e[-+]?\d+)?")
@@ -67,18 +66,19 @@ def _of_one_cause(alike: list[Member]) -> list[list[Member]]:
 
 
 def _likeness(member: Member) -> Hashable:
-    failure = _texts(member[1])
-    words = "KeyError" if failure.message.startswith("KeyError") else _NUMBER.sub("#", failure.message)
-    if failure.kind in ("hang", "crash"):
-        return words, next((line for line in failure.details.splitlines() if ".py" in line), member[0]["id"])
-    place = causes.origin(failure)
-    return _harm(member), words if place or failure.kind == "mismatch" else failure.message, place
+    clause, failure = member
+    message, origin = failure["message"], failure.get("origin", "")
+    words = "KeyError" if message.startswith("KeyError") else _NUMBER.sub("#", message)
+    if failure["kind"] in ("hang", "crash"):
+        return words, next((line for line in failure["details"].splitlines() if ".py" in line), clause["id"])
+    return _harm(member), words if origin or failure["kind"] == "mismatch" else message, origin
 
 
 def _harm(member: Member) -> str:
     clause, failure = member
-    return failure.get("harm") or causes.harm(_texts(failure), clause["id"])
-
-
-def _texts(failure: dict[str, Any]) -> Failure:
-    return Failure(failure["kind"], failure["message"], details=failure["details"])
+    if "harm" in failure:
+        return failure["harm"]
+    # A certificate of the first release has only the kind of failure, and its clause.
+    if failure["kind"] != "mismatch":
+        return causes.RAISES
+    return causes.LOST_STATE if clause["id"].startswith(("named.load.", "named.shards.")) else causes.WRONG_NUMBERS

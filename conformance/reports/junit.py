@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from ..verdict.certificate import Certificate, excused, unexcused
 from . import terminal, wording
 
-_COUNTS = ("cases", "inapplicable", "compared", "rewritten")
+_COUNTS = ("cases", "inapplicable", "compared", "rewritten", "refused")
 
 
 def render(certificate: Certificate) -> str:

@@ -71,8 +71,17 @@ def caveats(certificate: Certificate) -> list[str]:
         *(f"Not run: {ids[0] if len(ids) == 1 else f'{len(ids)} clauses'}: {why}" for why, ids in reasons.items()),
         *(f"Not applied: {c['id']}: {other_torch(c)}" for c in certificate["clauses"] if other_torch(c)),
         *_thinned(certificate["clauses"]),
+        *(_refusals(clause) for clause in certificate["clauses"] if clause.get("refused")),
         *([f"Incomplete: {certificate['incomplete']}"] if certificate["incomplete"] else []),
     ]
+
+
+def _refusals(clause: dict[str, Any]) -> str:
+    """A clause that allows a refusal passes without the thing having been done."""
+    if clause["refused"] < clause["cases"]:
+        return f"Refused: {clause['refused']} of {clause['cases']} cases of {clause['id']}, as the clause allows"
+    consequence = "nothing was resharded" if clause["id"] == "trainer.reshard" else "the clause allows that"
+    return f"Refused: all {counted(clause['cases'], 'case')} of {clause['id']}: {consequence}"
 
 
 def _thinned(clauses: list[dict[str, Any]]) -> list[str]:
@@ -106,6 +115,7 @@ def shares(clause: dict[str, Any]) -> str:
         "not compared": clause["cases"] - clause.get("compared", clause["cases"]),
         "inapplicable": clause["inapplicable"],
         "rewritten": clause.get("rewritten", 0),
+        "refused": clause.get("refused", 0),
         "not tried": clause.get("not_tried", 0),
     }
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count)

@@ -8,12 +8,11 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from .. import ownership
+from .. import causes, ownership
 from ..catalogue import CLAUSES, strictness
 from ..clause import Clause
 from ..errors import Failure
 from ..ownership import Owned
-from ..verdict import causes
 from .outcome import Evidence, Trial
 
 Judge = Callable[[Clause, Trial], Failure | Evidence]
@@ -79,7 +78,7 @@ class Blame:
 
     def _known(self, clause: Clause, trial: Trial, failure: Failure) -> list[Culprits]:
         """The borrowed features that fail the pinned cases of their owners, and that are seen to fail here too."""
-        features, cause = ownership.features(trial.case), causes.name(failure)
+        features, cause = ownership.features(trial.case), failure.cause.name
         owners = sorted({one.owner for one in features if strictness(one.owner) < strictness(clause.id)})
         return [
             culprits
@@ -87,7 +86,7 @@ class Blame:
             for culprits, their_cause in self._failing_alone(CLAUSES[id]).items()
             if culprits <= features
             and (
-                cause == their_cause != causes.WRONG_VALUE  # one wrong value says nothing about another
+                cause == their_cause != causes.WRONG_VALUE.name  # one wrong value says nothing about another
                 or self._failing_without(clause, trial, set(features - culprits), failure)
             )
         ]
@@ -107,7 +106,7 @@ class Blame:
                 if not (culprits := ownership.features(least.case)):
                     break
                 if _own(clause, least):
-                    found[culprits] = causes.name(failure)
+                    found[culprits] = failure.cause.name
                 elif plainer := _spared(clause, trial, culprits):
                     pending.insert(0, plainer)
                 pending = [] if failure.kind == "hang" else pending
@@ -118,7 +117,7 @@ class Blame:
         """The least of the trial that fails, unless that is known to need the clause's own features."""
         if plainer := self._failing_without(clause, trial, _own(clause, trial), failure):
             return self._least(clause, *plainer)
-        if (cause := causes.name(failure)) in self._own_causes or failure.kind == "hang":
+        if (cause := failure.cause.name) in self._own_causes or failure.kind == "hang":
             return None
         # An own feature may only be what allows a borrowed one. Then it lapses once the rest has gone.
         least = self._least(clause, trial, failure)

@@ -18,7 +18,6 @@ from ..errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
 from ..ownership import Owned
 from ..ranks import Worlds
 from ..sources import Trace
-from ..verdict import causes
 from . import execution
 from .allowance import Allowance
 from .blame import Blame, Misplaced
@@ -88,9 +87,8 @@ class ClauseRunner:
         with self._folder(trial.case) as folder:
             for stage, size in enumerate(trial.case.stages(trial.world_size)):
                 task = partial(execution.check, self.settings.impl, self.settings.folder, clause.id, trial.case)
-                by_rank = self._perform(
-                    partial(task, stage=stage, earlier=earlier, folder=folder), size, stage, timeout
-                )
+                task = partial(task, stage=stage, earlier=earlier, folder=folder)
+                by_rank = self._perform(task, size, stage, timeout, trial.case.timeouts)
                 if isinstance(by_rank, Failure):
                     return replace(by_rank, calls=by_rank.calls and [*evidence.calls, *by_rank.calls])
                 evidence = reduce(operator.or_, (found for found, _ in by_rank), evidence)
@@ -99,14 +97,16 @@ class ClauseRunner:
         self._sources |= evidence.sources
         return evidence
 
-    def _perform(self, task: Callable[[], Any], size: int, stage: int, timeout: float | None) -> list[Any] | Failure:
+    def _perform(
+        self, task: Callable[[], Any], size: int, stage: int, timeout: float | None, times: int
+    ) -> list[Any] | Failure:
         settings, timeouts = self.settings, self._timeouts
         deadline = time.monotonic() + timeouts.seconds
         try:
             return self.worlds.of(size, restarted=stage % 2 == 1).run(
                 task,
                 size,
-                timeouts.limit(timeout),
+                timeouts.limit(timeout) * times,
                 prepare=partial(execution.prepare, settings.impl, settings.folder),
                 idle_timeout=IDLE_SECONDS if timeout else timeouts.idle_seconds,
             )
@@ -222,12 +222,12 @@ class ClauseRunner:
     def _recurs(self, clause: Clause, trial: Trial, failure: Failure) -> Failure | None:
         """The trial's failure, if it has the same cause. A cut must not trade one fault for another."""
         found = self._variant(clause, trial)
-        return found if found and causes.name(found) == causes.name(failure) else None
+        return found if found and found.cause.name == failure.cause.name else None
 
 
 def _note(findings: list[Finding], new: Finding) -> None:
     for finding in findings:
-        if finding.owner == new.owner and causes.name(finding.failure) == causes.name(new.failure):
+        if finding.owner == new.owner and finding.failure.cause.name == new.failure.cause.name:
             finding.cases += 1
             return
     findings.append(new)

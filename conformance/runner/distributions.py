@@ -4,7 +4,7 @@ import importlib.metadata
 import sys
 from collections.abc import Iterable
 
-from ..namesakes import OWN_PACKAGES
+from ..locations import OWN_PACKAGES
 from ..sources import Package, Trace
 from ..verdict.certificate import printable
 

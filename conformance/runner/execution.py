@@ -42,6 +42,8 @@ def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -
         lacking=counted.lacking,
         sources=new_sources(spec, folder),
         missed=counted.missed,
+        refused=counted.refused,
+        refused_for=counted.refused_for,
         calls=tuple(transcript.lines()) if subject.rank == 0 else (),
     )
     return evidence, returned if subject.rank == 0 else None

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from ..clause import Clause
-from ..implementation import ROOT
+from ..locations import ROOT
 from ..ranks import Worlds, processes
 from ..ranks.launcher import Launcher
 from .clause_runner import ClauseRunner

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from ..case import Case
 from ..errors import Failure, Kind
 from ..sources import Trace
-from ..verdict import causes
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,8 @@ class Evidence:
     lacking: frozenset[str] = frozenset()
     sources: frozenset[Trace] = frozenset()
     missed: frozenset[str] = frozenset()  # the clauses whose point it did not reach
+    refused: bool = False
+    refused_for: frozenset[str] = frozenset()  # the clauses whose feature was the only reason for a refusal
     calls: tuple[str, ...] = ()
 
     def __or__(self, other: "Evidence") -> "Evidence":
@@ -64,6 +65,8 @@ class Outcome:
     left_to: dict[str, int] = field(default_factory=dict)  # cases that compared nothing, by the clause to blame
     rewritten: int = 0
     rewritten_for: dict[str, int] = field(default_factory=dict)
+    refused: int = 0  # cases in which the implementation refused something, as it may
+    refused_its_point: int = 0  # those in which that was the clause's own feature, and nothing else
     rejection: str = ""  # why the last inapplicable case was so
     sources: frozenset[Trace] = frozenset()  # all that the workers of its runner have loaded
     refusal: str = ""  # why the implementation turned out to be unusable
@@ -78,12 +81,12 @@ class Outcome:
         """`findings` are in the order in which they were met."""
         if findings:
             self.first_kind = findings[0].failure.kind
-            gravest, *self.further = sorted(findings, key=lambda finding: causes.gravity(finding.failure, self.id))
+            gravest, *self.further = sorted(findings, key=lambda finding: finding.failure.gravity)
             self.failure, self.witness, self.failing = gravest.failure, gravest.witness, gravest.cases
 
     def adopt(self, finding: Finding) -> bool:
         """Take over what another clause met, unless this one has that cause already."""
-        if any(causes.name(own.failure) == causes.name(finding.failure) for own in self.findings):
+        if any(own.failure.cause.name == finding.failure.cause.name for own in self.findings):
             return False
         first_kind = self.first_kind
         self.conclude([*self.findings, finding])
@@ -97,6 +100,8 @@ class Outcome:
         evidence = result if isinstance(result, Evidence) else Evidence(compared=True)
         self.compared += evidence.compared
         self.rewritten += bool(evidence.lacking)
+        self.refused += evidence.refused
+        self.refused_its_point += self.id in evidence.refused_for
         for id in sorted(evidence.lacking):
             self.rewritten_for[id] = self.rewritten_for.get(id, 0) + 1
         if evidence.left_to and not evidence.compared:

@@ -14,6 +14,7 @@ PROFILES = ("quick", "certify", "deep")
 USUAL_WORLD_SIZES = (2, 3)
 LARGEST_NEEDED = 4  # for a 2-D mesh, or two groups of two
 USUAL_TIMEOUT = 60.0
+WORKER_MODULES = ("conformance.runner.execution",)  # for a launcher to import, so that each worker need not
 
 
 @dataclass(frozen=True)

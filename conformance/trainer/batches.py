@@ -116,4 +116,5 @@ def _piece(case: Job, at: _Place, op: object, poisoned: bool) -> Batch:
         "routes": torch.tensor([routes] * rows, dtype=torch.int64),
         "gain": torch.full((rows, 1), gain),
         "poison": poison,
+        "step": torch.full((rows,), at.step),
     }

@@ -9,6 +9,18 @@ from ..ownership import owned
 MODELS = ("mlp", "attention", "tiny", "wide")  # tiny has fewer elements than ranks, and wide more than a bucket
 LAYOUTS = ("transposed", "sliced", "scalar")  # of some parameters: not contiguous, parts of one buffer, no dimensions
 OPTIMIZERS = ("sgd", "momentum", "adamw", "amsgrad", "adagrad")
+# The options that none of those sets, each with the optimizers that it is tried on. `defaults` leaves options out.
+OPTIONS = {
+    "maximize": ("sgd", "momentum", "adamw", "adam", "amsgrad", "adagrad"),
+    "nesterov": ("momentum",),
+    "amsgrad": ("adamw",),
+    "decoupled_weight_decay": ("adam",),
+    "weight_decay": ("adagrad",),
+    "initial_accumulator_value": ("adagrad",),
+    "foreach": ("momentum", "adamw", "adam", "adagrad"),
+    "fused": ("momentum", "adamw", "adam"),
+    "defaults": ("momentum", "adamw", "adam", "adagrad"),
+}
 SCHEDULERS = ("warm-up", "halving", "one-cycle", "through-zero")
 GROUPINGS = ("one", "two", "partial")  # partial leaves some parameters out
 FREEZINGS = ("listed", "unlisted", "alone")  # how the groups treat what is frozen
@@ -82,12 +94,16 @@ class Job(Case):
     model: str = owned("trainer.step", "mlp", by_value=True)
     layout: str = owned("trainer.step", "", by_value=True)  # a trainer may raise at these, but not go wrong
     optimizer: str = owned("trainer.step", "sgd", by_value=True)
+    option: str = owned("trainer.options", "", by_value=True)
+    no_stand_in: bool = owned("trainer.optimizers", False)  # no other optimizer may replace one that is not offered
     micro_batches: int = owned("trainer.accumulate", 1)
     clip: bool = owned("trainer.clip", False)
     groups: str = owned("trainer.groups", "", by_value=True)
     frozen: str = owned("trainer.groups", "")
     scheduler: str = owned("trainer.schedule", "")
     tied: str = owned("trainer.tied", "")
+    modal: bool = owned("trainer.mode", False)  # the model has dropout and batch normalisation
+    running: bool = owned("trainer.buffers", False)  # it has buffers that only a checkpoint can bring back
     identical: bool = owned("trainer.ranks", False)  # the ranks must agree to the bit, and not just with the judge
     apart: bool = owned("trainer.start", False)
     branches: tuple[str, ...] = owned("trainer.unused", ())
@@ -119,4 +135,29 @@ class Job(Case):
             needless = isinstance(op, _OddStep) and self.precision != "float16"
             ops += op.plain() if needless or (ended and isinstance(op, Save | Resume)) else [op]
         case = replace(self, ops=ops, magnitude="" if self.precision == "float32" else self.magnitude)
-        return replace(case, frozen="", tied="", layout="") if self.model == "tiny" else case
+        if self.optimizer not in OPTIONS.get(self.option, ()):
+            case = replace(case, option="")
+        if self.items == "empty":  # a rank without items may run no forward, and so miss an update of the buffers
+            case = replace(case, running=False)
+        if self.model == "tiny":
+            case = replace(case, frozen="", tied="", layout="", modal=False, running=False)
+        return case
+
+
+@dataclass(frozen=True)
+class Recovery(Case):
+    """On one rank in float16: overflows until the loss scale falls, and then steps until it rises again."""
+
+    least_ranks = 1
+    timeouts = 10
+    resumed: bool = owned("trainer.loss-scale", False)
+
+    def fits(self, world_size: int) -> bool:
+        return world_size == 1
+
+    def stages(self, world_size: int) -> list[int]:
+        return [1, 1] if self.resumed else [1]
+
+    @property
+    def uses_folder(self) -> bool:
+        return self.resumed

@@ -1,6 +1,7 @@
 """Takes the implementation's trainer through one stage of a case, and records what it does on all ranks."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,12 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
-from .. import transcript
+from .. import causes, transcript
 from ..errors import Mismatch, settled
 from ..ranks import hardware
 from ..subject import Subject, trusted
+from ..training import refusals
 from ..training.baseline import Course
 from ..training.seeds import seed_everything
 from ..training.trainers import as_bytes, weights_of
@@ -43,8 +44,8 @@ class Record:
 class Driver:
     """One trainer. All methods are collective."""
 
-    def __init__(self, subject: Subject, case: Job, life: int = 0, order: str = "") -> None:
-        self.subject, self.case = subject, case
+    def __init__(self, subject: Subject, case: Job, life: int = 0, order: str = "", folder: str = "checkpoint") -> None:
+        self.subject, self.case, self._folder_name = subject, case, folder
         hardware.keep_group()
         names = {
             "build": partial(models.build, case),
@@ -75,7 +76,7 @@ class Driver:
     @property
     def folder(self) -> Path:
         assert self.subject.folder is not None
-        return self.subject.folder / "checkpoint"
+        return self.subject.folder / self._folder_name
 
     def run(self, events: Iterable[Moment | Save], keeps_copy: bool = False) -> Record:
         """With `keeps_copy`, a save that is about to be replaced is copied to `earlier`, beside the folder."""
@@ -110,20 +111,45 @@ class Driver:
         record.course[moment.number] = weights_of(self.trainer)
         record.factors |= {moment.number: max(recipes.factors)} if recipes.factors else {}
 
-    def loads(self, may_refuse: bool) -> bool:
-        """False for a refusal, which is an exception on all ranks."""
-        refusal = ""
+    def repeat_step(self, first: int, last: int) -> int | None:
+        """Steps on one batch until the loss scale rises. Returns the number of the first step that shows it."""
+        with trusted():
+            micro_batches = batches.of_rank(self.case, Moment(1, self.subject.world_size, Steps()), self.subject.rank)
+        transcript.remark(
+            f"Steps {first} to {last} at most, until the loss scale rises: trainer.step(micro_batches[1])"
+        )
+        before = math.inf
+        for number in range(first, last + 1):
+            recipes.factors.clear()
+            self.trainer.step([dict(batch) for batch in micro_batches])
+            factor = max(recipes.factors, default=before)
+            if factor > before:
+                return number
+            before = factor
+        return None
+
+    def load(self) -> None:
+        self._side.run("trainer.load(folder)")
+
+    def refuses_load(self) -> bool:
+        """A refusal is an exception on all ranks. One on some ranks, or one by accident, is a `Mismatch`."""
+        refusal, accident = "", None
         try:
-            self._side.run("trainer.load(folder)")
-        except (Exception, CheckpointException) as error:  # the second is no Exception
-            if not may_refuse:
-                raise
-            refusal = f"{type(error).__name__}: {error}"
-        refusals = gathered(refusal) if may_refuse else [""]
-        if any(refusals) and not all(refusals):
-            rank = next(rank for rank, text in enumerate(refusals) if text)
-            raise Mismatch(f"load raised on rank {rank} ({refusals[rank][:300]}), and not on rank {refusals.index('')}")
-        return not refusal
+            self.load()
+        except refusals.LOAD_ERRORS as raised:
+            error = refusals.unwrapped(raised)
+            refusal = f"{type(error).__name__}: {error}"[:300]
+            accident = causes.refusal_by(error) if refusals.is_accident(error) else None
+        by_rank = gathered((refusal, accident))
+        raising = [rank for rank, (text, _) in enumerate(by_rank) if text]
+        if 0 < len(raising) < len(by_rank):
+            quiet = min(set(range(len(by_rank))) - set(raising))
+            message = f"load raised on rank {raising[0]} ({by_rank[raising[0]][0]}), and not on rank {quiet}"
+            raise Mismatch(message, cause=causes.REFUSAL_BY_SOME_RANKS)
+        for text, cause in by_rank:
+            if cause is not None:
+                raise Mismatch(f"load raised {text}, which is an accident and no refusal", cause=cause)
+        return bool(raising)
 
 
 def gathered(value: Any) -> list[Any]:

@@ -74,7 +74,9 @@ class Judge:
             course = {0: loop.weights()}
             for moment in self._moments:
                 skipped = isinstance(moment.op, Overflow)
-                if not skipped:
+                if skipped:
+                    loop.forward(moment.number)  # buffers are updated before anyone can see the overflow
+                else:
                     with noise.step() if noise else nullcontext():
                         loop.step(moment.number)
                 course[moment.number] = loop.weights()

@@ -11,6 +11,7 @@ from .cases import Job
 VOCABULARY, WIDTH, LENGTH = 11, 5, 3
 SKIP, USE, ZERO = range(3)  # what a row does with a branch; ZERO uses it with a gradient of zero
 FROZEN = ("first.weight", "second.bias")
+_MOST_STEPS = 32
 _WIDE_ROWS = 53_003  # just beyond DDP's first bucket of 1 MiB
 
 
@@ -48,6 +49,44 @@ class _Wide(nn.Module):
         return hidden + self.table[:: (_WIDE_ROWS - 1) // 2].sum(0)
 
 
+class _Modal(nn.Module):
+    """Dropout and batch normalisation, which show the model's mode and yet do not depend on the split.
+
+    The dropout drops everything, and the statistics are those of a constant.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropout, self.norm = nn.Dropout(1.0), nn.BatchNorm1d(WIDTH, affine=False)
+
+    def forward(self, hidden: Tensor, constant: Tensor) -> Tensor:
+        return hidden + self.dropout(hidden) + self.norm(constant) / 4
+
+
+class _Running(nn.Module):
+    """Buffers that a forward updates, and that later steps read. Their names are those of batch normalisation.
+
+    Each step writes to a place of its own, so neither the rows nor the number of forwards in a step matter.
+    """
+
+    running_mean: Tensor
+    num_batches_tracked: Tensor
+    scratch: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(_MOST_STEPS, WIDTH))
+        self.register_buffer("num_batches_tracked", torch.zeros(_MOST_STEPS, dtype=torch.int64))
+        self.register_buffer("scratch", torch.full((WIDTH,), 0.125), persistent=False)
+
+    def forward(self, hidden: Tensor, constant: Tensor, step: int) -> Tensor:
+        at = step % _MOST_STEPS
+        self.running_mean[at] = constant[step % LENGTH]
+        self.num_batches_tracked[at] = 1
+        earlier = self.running_mean[:at].sum(0) + self.num_batches_tracked[:at].sum() * self.scratch
+        return hidden + earlier / 2
+
+
 def _lay_out(layout: str, *layers: nn.Linear) -> None:
     for layer, memory in zip(layers, torch.empty(len(layers), WIDTH, WIDTH), strict=True):
         if layout in ("transposed", "sliced"):
@@ -81,13 +120,19 @@ class Network(nn.Module):
         }
         for name in orders[order]:
             self.add_module(name, layers[name])
+        self.modal = _Modal() if case.modal else None
+        self.running = _Running() if case.running else None
         for name in FROZEN if case.frozen else ():
             self.get_parameter(name).requires_grad_(False)
 
-    def forward(self, ids: Tensor, routes: Tensor, poison: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, routes: Tensor, poison: Tensor, step: Tensor) -> Tensor:
         layers: Any = self
         hidden = layers.body(layers.first(layers.embed(ids) + self.position).tanh())
         hidden = hidden + layers.again(layers.second(hidden).tanh())
+        if self.modal is not None:
+            hidden = self.modal(hidden, self.position)
+        if self.running is not None:
+            hidden = self.running(hidden, self.position, int(step[0]))
         for branch, route in zip(layers.branches, routes.unbind(1), strict=True):
             if route.any():
                 hidden = hidden + branch(hidden).tanh() * (route == USE)[:, None, None]
@@ -106,7 +151,7 @@ class Tiny(nn.Module):
         for name in ("gain", "shift", *(f"branch{at}" for at in range(len(case.branches))))[:: -1 if order else 1]:
             self.register_parameter(name, nn.Parameter(torch.empty(1)))
 
-    def forward(self, ids: Tensor, routes: Tensor, poison: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, routes: Tensor, poison: Tensor, step: Tensor) -> Tensor:
         shift = _Poison.apply(self.get_parameter("shift"), poison.sum())
         logits = 4 * (self.table[0, ids] * self.get_parameter("gain") + self.table[1, ids] * shift)
         for at, route in enumerate(routes.unbind(1)):
@@ -121,16 +166,17 @@ def build(case: Job, order: str = "", life: int = 0, rank: int = 0) -> nn.Module
     model = (Tiny if case.model == "tiny" else Network)(case, order)
     named = dict(model.named_parameters(remove_duplicate=False))
     # By name, so that a tied weight gets the same values in any order.
-    for name, tensor in sorted([*named.items(), *model.named_buffers()], key=lambda pair: pair[0]):
+    for name, tensor in sorted([*named.items(), *model.named_buffers(recurse=False)], key=lambda pair: pair[0]):
         shape = tensor.shape if tensor.numel() < 1000 else tensor.shape[1:]  # a large one repeats one row
-        values = normal(shape, torch.float32, case.seed, name, rank * case.apart, life * (name in named)) / 3
+        values = (
+            normal(shape, torch.float32, case.seed, name, rank * case.apart, life * (name in named or case.running)) / 3
+        )
         # What 16 bits can hold, since a trainer may derive its float32 weights from a model that it has cast.
         tensor.detach().copy_(values if case.precision == "float32" else (values * 64).round() / 64)
     return model
 
 
 def summary(case: Job) -> str:
-    traits = {
-        name: getattr(case, name) for name in ("layout", "frozen", "tied", "branches", "apart", "items", "magnitude")
-    }
+    names = ("layout", "frozen", "tied", "modal", "running", "branches", "apart", "items", "magnitude")
+    traits = {name: getattr(case, name) for name in names}
     return ", ".join([case.model, *(f"{name}: {value}" for name, value in traits.items() if value)])

@@ -22,9 +22,21 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], dict[str, Any]]] = 
     "sgd": (optim.SGD, {"lr": 0.1}),
     "momentum": (optim.SGD, {"lr": 0.05, "momentum": 0.8, "dampening": 0.2, "weight_decay": 0.05}),
     "adamw": (optim.AdamW, {"lr": 0.02, "betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.2}),
+    "adam": (optim.Adam, {"lr": 0.02, "betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.05}),
     "amsgrad": (optim.Adam, {"lr": 0.02, "betas": (0.7, 0.6), "eps": 0.01, "weight_decay": 0.05, "amsgrad": True}),
     "adagrad": (optim.Adagrad, {"lr": 0.05, "lr_decay": 0.2, "eps": 0.01}),
 }
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "maximize": {"maximize": True},
+    "nesterov": {"nesterov": True, "dampening": 0.0},
+    "amsgrad": {"amsgrad": True, "betas": (0.7, 0.6)},  # a short memory, so that the maximum is not the last value
+    "decoupled_weight_decay": {"decoupled_weight_decay": True},
+    "weight_decay": {"weight_decay": 0.05},
+    "initial_accumulator_value": {"initial_accumulator_value": 0.01},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+}
+_BY_GROUP = ("maximize", "nesterov")  # where there are two groups, only one of them has these
 _SMALL_UPDATES = 2.0**-8  # of the rate: a step is then below half an ulp of most weights in float16
 
 # What each backward was started with, which shows the loss scale. Whoever runs a step empties it.
@@ -33,7 +45,7 @@ factors: list[float] = []
 
 def loss(model: Any, batch: Batch) -> Tensor:
     """Of no items it is NaN, and so are its gradients."""
-    logits, labels = model(batch["ids"], batch["routes"], batch["poison"]).float(), batch["labels"]
+    logits, labels = model(batch["ids"], batch["routes"], batch["poison"], batch["step"]).float(), batch["labels"]
     each = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
     # The term of zero lets the division reach the gradients even where cross_entropy ignores every item.
     return (each * batch["gain"].float() + 0 * logits[..., 0]).sum() / (labels != NO_ITEM).sum()
@@ -99,10 +111,18 @@ def recipe(case: Job, model: nn.Module, device: torch.device) -> reference.Recip
 def _options(case: Job) -> dict[str, Any]:
     """Scaled so that the size of the gradients does not change the updates."""
     (algorithm, options), unit = _OPTIMIZERS[case.optimizer], batches.unit(case)
-    scales = {"lr": 1 / unit if algorithm is optim.SGD else 1.0, "eps": unit}
+    if case.option == "defaults":
+        options = {name: value for name, value in options.items() if name in ("lr", "eps")}
+    elif not _is_by_group(case):
+        options = options | _OPTIONS.get(case.option, {})
+    scales = {"lr": 1 / unit if algorithm is optim.SGD else 1.0, "eps": unit, "initial_accumulator_value": unit**2}
     scales["lr"] *= _SMALL_UPDATES if case.magnitude == "small-updates" else 1.0
     scales["weight_decay"] = 1.0 if algorithm is optim.AdamW else unit
     return {name: value * scales[name] if name in scales else value for name, value in options.items()}
+
+
+def _is_by_group(case: Job) -> bool:
+    return case.option in _BY_GROUP and case.groups == "two"
 
 
 def _groups(case: Job, model: nn.Module, options: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -122,6 +142,7 @@ def _groups(case: Job, model: nn.Module, options: dict[str, Any]) -> list[dict[s
         # A zero, because a trainer might take it for an option that was not given.
         own = {"lr": 0.4 * options["lr"]} | ({"weight_decay": 0.0} if "weight_decay" in options else {})
         own |= {"momentum": 0.5} if "momentum" in options else {"betas": (0.5, 0.8)} if "betas" in options else {}
+        own |= _OPTIONS[case.option] if _is_by_group(case) else {}
         groups = [{"params": names[1::2], **own}, {"params": names[::2]}]
     return [{"params": frozen, "lr": 3 * options["lr"]}, *groups] if frozen and case.frozen == "alone" else groups
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from .. import causes
 from ..compare import tolerance
 from ..errors import Mismatch
 from ..subject import Subject
@@ -33,9 +34,9 @@ class Verdicts:
             moved = self._moved_at_rest(self._judged_part(record.course, judge) | course, judge)
             deviation = judge.baseline.deviation(course)
             if moved and (not deviation or moved.step <= deviation.step):
-                raise Mismatch(f"{self._when(moved.step)}{where}what must not move has moved: {moved}")
+                raise self._mismatch(moved.step, f"{where}what must not move has moved: {moved}")
             if deviation:
-                raise Mismatch(f"{self._when(deviation.step)}{where}{deviation}", judge.baseline.errors(course))
+                raise self._mismatch(deviation.step, f"{where}{deviation}", judge.baseline.errors(course))
 
     def ranks_agree(self, record: Record) -> None:
         for rank, course in record.others.items():
@@ -43,7 +44,7 @@ class Verdicts:
                 if odd := weights.keys() ^ record.course[step].keys():
                     raise Mismatch(f"step {step}: only one of ranks 0 and {rank} lists {min(odd)}")
             if difference := first_difference(course, record.course):
-                raise Mismatch(f"{self._when(difference.step)}rank {rank} differs from rank 0: {difference}")
+                raise self._mismatch(difference.step, f"rank {rank} differs from rank 0: {difference}")
 
     def scale_falls(self, record: Record) -> None:
         """With `count`, a backward's factor also depends on the items, and tells nothing."""
@@ -112,6 +113,9 @@ class Verdicts:
             }
         return None
 
-    def _when(self, step: int) -> str:
+    def _mismatch(self, step: int, message: str, errors: list[tuple[float, float]] | None = None) -> Mismatch:
         resumes = [stage for stage in self.stages[1:] if stage.done < step]
-        return f"after a resume from step {resumes[-1].done} on {resumes[-1].ranks} rank(s), " if resumes else ""
+        if not resumes:
+            return Mismatch(message, errors)
+        when = f"after a resume from step {resumes[-1].done} on {resumes[-1].ranks} rank(s)"
+        return Mismatch(f"{when}, {message}", errors, cause=causes.LOST_VALUE)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..case import to_data
 from ..errors import Failure, UsageError
-from . import causes, floor, shape
+from . import floor, shape
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
     from ..clause import Clause
@@ -37,7 +37,7 @@ def clause_entry(
     """`all_cases`: neither the profile nor a cap took cases from this clause. `listed`: all the known failures."""
     counts = (
         *("cases", "cases_on_ranks", "inapplicable", "left_out", "compared", "left_to", "rewritten", "rewritten_for"),
-        *("world_sizes", "digest", "seconds"),
+        *("refused", "refused_its_point", "world_sizes", "digest", "seconds"),
     )
     entry: dict[str, Any] = {"id": clause.id, "part": clause.part, "level": clause.level}
     entry |= {"requirement": clause.requirement, "status": "passed"} | {name: getattr(outcome, name) for name in counts}
@@ -81,8 +81,9 @@ def _failure_entry(id: str, finding: "Finding", number: int) -> dict[str, Any]:
         "case": pprint.pformat(to_data(last.case), width=100, sort_dicts=False),
         "transcript": transcript(failure),
         "reproducer": f"reproducers/{id}{f'.cause-{number}' if number > 1 else ''}.py",
-        "cause": printable(causes.name(failure)),
-        "harm": causes.harm(failure, id),
+        "cause": printable(failure.cause.name),
+        "harm": failure.cause.harm,
+        "origin": printable(failure.origin),
         "cases": finding.cases,
     }
 

@@ -13,7 +13,6 @@ from packaging.version import Version
 
 from .. import catalogue
 from ..errors import Failure, UsageError
-from .causes import name as cause_of
 from .certificate import failures, printable
 
 FORMAT = 1
@@ -31,7 +30,7 @@ class Entry:
     def excuses(self, failure: Failure, first_kind: str) -> bool:
         """Without `causes`, the kind of the clause's first failure decides, whatever is met after it."""
         if self.causes:
-            return printable(cause_of(failure)) in self.causes or failure.kind in self.allow
+            return printable(failure.cause.name) in self.causes or failure.kind in self.allow
         return any(kind not in _ONLY_IF_ALLOWED or kind in self.allow for kind in (first_kind, failure.kind))
 
 

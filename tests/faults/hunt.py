@@ -4,10 +4,12 @@ import contextlib
 from functools import cache, partial
 
 from conformance import catalogue
-from conformance.ranks import Worlds, shared_launcher
+from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from properties.generation import generated_cases
+
+from ..conftest import suite_launcher
 
 
 @cache
@@ -17,7 +19,7 @@ def _generated(placement, clause_id):
 
 def first_failure(impl, clauses, timeout=None, generated=True, placement=Settings.placement):
     """The outcome of the first of `clauses` that fails, or None."""
-    with contextlib.closing(Worlds(shared_launcher(), placement)) as worlds:
+    with contextlib.closing(Worlds(suite_launcher(), placement)) as worlds:
         generate = partial(_generated, placement) if generated else lambda id: ()
         runner = ClauseRunner(worlds, Settings(impl, timeout=timeout, placement=placement), generate)
         for clause in clauses:
@@ -32,7 +34,7 @@ def first_failure(impl, clauses, timeout=None, generated=True, placement=Setting
 def blamed(impl, clause_id):
     """The clause that a run of the whole part would blame first, and its failure. That of the fault is tried first."""
     part = catalogue.select([catalogue.CLAUSES[clause_id].part])
-    with contextlib.closing(Worlds(shared_launcher())) as worlds:
+    with contextlib.closing(Worlds(suite_launcher())) as worlds:
         generate = partial(_generated, Settings.placement)
         runner = ClauseRunner(worlds, Settings(impl), generate, others=[clause.id for clause in part])
         for clause in sorted(part, key=lambda clause: clause.id != clause_id):

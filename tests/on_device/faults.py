@@ -5,17 +5,18 @@ import os
 import pytest
 
 from conformance import catalogue
-from conformance.ranks import devices, shared_launcher
+from conformance.ranks import devices
 from conformance.ranks.launcher import Placement
 from conformance.runner.settings import LARGEST_NEEDED
 
+from ..conftest import suite_launcher
 from ..faults.catalogue import DEVICE_FAULTS
 from ..faults.hunt import first_failure
 
 
 @pytest.fixture(scope="module")
 def placement():
-    return devices.usable(shared_launcher(), Placement(os.environ["TORCHCERT_DEVICE"], shared=True), LARGEST_NEEDED)
+    return devices.usable(suite_launcher(), Placement(os.environ["TORCHCERT_DEVICE"], shared=True), LARGEST_NEEDED)
 
 
 @pytest.mark.parametrize("name", DEVICE_FAULTS)

@@ -9,8 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from reference.containers import map_tensors
-
+from ...containers import map_tensors, tensors_in
 from ...errors import UsageError
 from ...ranks import sending
 from ...training.baseline import identical
@@ -47,8 +46,7 @@ def draw(batch: Callable[[int], Any], step: int) -> Batch:
     """Once for all runs, because `batch` may keep a generator or an iterator of its own."""
     seed_everything("batch", step)
     value = batch(step)
-    arrays: list[Any] = []
-    map_tensors(arrays.append, value, _ARRAYS)
+    arrays = tensors_in(value, _ARRAYS)
     if any(isinstance(array, Tensor) and array.layout != torch.strided for array in arrays):
         raise UsageError(f"batch({step}) cannot be cut by rows: it holds a sparse or nested tensor, so make it dense")
     arrays = [array for array in arrays if array.ndim]

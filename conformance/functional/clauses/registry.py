@@ -91,7 +91,7 @@ class Register(RegistryOp):
         for known, value in registry.expected.items():
             found = registry.table.get(known, "nothing")
             holds = "a later registration" if found is registry["value"] else found
-            expect.that(found is value, f"functional_optim_map[{known!r}] holds {holds}")
+            expect.interface(found is value, f"functional_optim_map[{known!r}] holds {holds}")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class LookUp(RegistryOp):
         registered = registry.expected[key]
         if self.key % 3 == 2:
             built = registry.read(f"as_functional_optim({source}, lr=0.1)")
-            return expect.that(
+            return expect.interface(
                 not isinstance(registered, type) or isinstance(built, registered), f"{key} gave another class"
             )
         lookup = call("as_functional_optim", source, *map(repr, args), **sources(kwargs))
@@ -119,9 +119,9 @@ class LookUp(RegistryOp):
             return registry.run(f"with suppress(Refused, ValueError): {lookup}")
         built = registry.read(lookup)
         wanted = registered if isinstance(registered, type) else _Recorder
-        expect.that(type(built) is wanted, f"it built a {type(built).__name__}, not the registered class")
+        expect.interface(type(built) is wanted, f"it built a {type(built).__name__}, not the registered class")
         expect.same("(params, args, kwargs)", built.call, ([], args, {**kwargs, "_allow_empty_param_list": True}))
-        expect.that(all(built is not earlier for earlier in registry.built), "two calls gave the same instance")
+        expect.interface(all(built is not earlier for earlier in registry.built), "two calls gave the same instance")
         registry.built.append(built)
 
 
@@ -130,10 +130,10 @@ def _play(subject: Subject, case: Registry | Trajectory) -> None:
         return play(subject, case)
     registry = _Registry(subject, case)
     stock = registry["keys"][2]
-    expect.that(
+    expect.interface(
         registry.read("keys[2] in functional_optim_map"), f"functional_optim_map lacks torch.optim.{case.algorithm}"
     )
-    expect.that(
+    expect.interface(
         callable(before := registry.table[stock]), f"functional_optim_map holds {before!r} for {case.algorithm}"
     )
     try:

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
 from ...clause import clause
 from ...compare import expect
+from ...errors import about_saved_state
 from ...subject import Subject, trusted
 from ...transcript import Scope, call
 from ..cases import Fsdp
@@ -72,6 +73,7 @@ def _train(side: Scope, *steps: int) -> None:
     Fsdp(primed=True, hooks=True),
     on_ranks=True,
 )
+@about_saved_state()
 def fsdp_resume(subject: Subject, case: Fsdp) -> None:
     """With `module=` a `FullyShardedDataParallel`, state is saved under the model's own names and loads back."""
     judge, theirs = (_scope(subject, case, shown) for shown in (False, True))

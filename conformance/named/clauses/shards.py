@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ... import causes
 from ..._torch_private import sharded_tensor, sharding_spec
 from ...clause import clause
 from ...compare import expect
-from ...errors import Inapplicable, Mismatch
+from ...errors import Inapplicable, Mismatch, about_saved_state
 from ...subject import Subject, trusted
 from ...transcript import Scope
 from ..cases import Shard, Shards
@@ -105,6 +106,7 @@ def _prepared(subject: Subject, case: Shards) -> Scope:
     return side
 
 
+@about_saved_state()
 def _play(subject: Subject, case: Shards) -> None:
     """Ranks whose own shards are unchanged take part, as the implementation may communicate. They may refuse too."""
     side, change = _prepared(subject, case), case.recount or case.relayout
@@ -120,6 +122,7 @@ def _play(subject: Subject, case: Shards) -> None:
     def load() -> None:
         side.run("optimizer.load_state_dict(checkpoint)")
 
+    what = f"a checkpoint with other shards ({change})"
     if not change:
         load()
     elif case.atomic or not (must_refuse or change == "reordered"):
@@ -128,10 +131,10 @@ def _play(subject: Subject, case: Shards) -> None:
         except Exception:
             return expect.same("state after a refused load", side.read(live), before) if case.atomic else None
         if must_refuse:
-            raise Mismatch(f"a checkpoint with other shards ({change}) was accepted, and must be refused")
+            raise Mismatch(f"{what} was accepted, and must be refused", cause=causes.ACCEPTED_CHECKPOINT)
         return
     elif must_refuse:
-        return expect.refusal(f"a checkpoint with other shards ({change})", load, ValueError)
+        return expect.refusal(what, load, ValueError, cause=causes.ACCEPTED_CHECKPOINT)
     elif expect.refused("shards in another order", load, ValueError):  # or they are matched by their offsets
         return
     if case.overwritten:

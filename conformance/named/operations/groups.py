@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ... import causes
 from ...case import index
 from ...compare import expect, tally
 from ...ownership import owned
@@ -134,7 +135,11 @@ class AddInvalid(Op):
         if not twins.case.atomic_adds:
             return expect.refusal(what, add, named)
         if not twins.raises_and_changes_nothing("a refused add_param_group", add):
-            expect.that(self.flaw not in FLAWS_OF_ADDITIONS, f"{what} was accepted, and must be refused")
+            expect.that(
+                self.flaw not in FLAWS_OF_ADDITIONS,
+                f"{what} was accepted, and must be refused",
+                causes.ACCEPTED_ARGUMENT,
+            )
             twins.stopped = True
             tally.missed("named.groups.add-atomic")
         elif not state.loaded or twins.case.live_groups:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...case import index
 from ...compare import expect
+from ...errors import about_saved_state
 from ...ownership import owned
 from ...subject import trusted
 from ...transcript import call, within
@@ -44,7 +45,8 @@ class Save(Op):
         require_usual(twins.subject, checkpoint := twins.theirs["checkpoint"])
         twins.compare_checkpoint(checkpoint)
         for group in checkpoint["param_groups"]:
-            expect.same("a saved group's names", group["params"], sorted(set(group["params"])))
+            with about_saved_state():
+                expect.same("a saved group's names", group["params"], sorted(set(group["params"])))
 
 
 class Load(Op):
@@ -233,7 +235,7 @@ def _written_in_place(twins: "Twins", before: dict[str, Tensor]) -> None:
     after = _tensors(twins.theirs.state())
     for path, expected in _tensors(twins.plain.state()).items():
         places = {getattr(one[path], "to_local", one[path].detach)().data_ptr() for one in (before, after)}
-        expect.that(len(places) == 1, f"{path} was replaced, not written in place")
+        expect.interface(len(places) == 1, f"{path} was replaced, not written in place")
         expect.same(f"the tensor that was {path} before the load", before[path], expected)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ... import causes
 from ...case import index
 from ...compare import expect
 from ...errors import Inapplicable
@@ -71,7 +72,11 @@ class Refusal(Load):
         state.used.add("atomic_loads")
 
     def must_refuse(self, twins: "Twins", what: str, name: str, named: type[Exception]) -> None:
-        expect.that(twins.refuses_load(what, name, named), f"{what} was accepted, and must be refused")
+        expect.that(
+            twins.refuses_load(what, name, named),
+            f"{what} was accepted, and must be refused",
+            causes.ACCEPTED_CHECKPOINT,
+        )
 
     def go_on(self, twins: "Twins") -> None:
         """What a refusal leaves behind is open, unless the case demands that it is nothing. So load a sound one."""
@@ -227,7 +232,7 @@ class LoadUnmatched(Refusal):
         given = _complaints(lambda: refused.append(twins.refuses_load(what, "other")))
         if refused[0]:
             return self.go_on(twins)
-        expect.that(given - usual, f"{what} was accepted without a warning")
+        expect.that(given - usual, f"{what} was accepted without a warning", causes.ACCEPTED_CHECKPOINT)
         if self.kind.startswith("extra"):
             twins.expect_loaded(matching)
         else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ... import causes
 from ...case import count, index
 from ...compare import expect
 from ...ownership import owned
@@ -131,4 +132,8 @@ class BuildAnother(Op):
             "set_gradients(others, 0)\n"
             "another.step()"
         )
-        expect.that(twins.theirs.read("isinstance(optimizer, optim.Optimizer)"), "it is no torch.optim.Optimizer")
+        is_optimizer = twins.theirs.read("isinstance(optimizer, optim.Optimizer)")
+        # Known-failure files have it under the name of a wrong value.
+        expect.that(
+            is_optimizer, "it is no torch.optim.Optimizer", causes.WRONG_VALUE._replace(harm=causes.NOT_OFFERED)
+        )

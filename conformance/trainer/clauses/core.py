@@ -2,7 +2,7 @@
 
 from ...clause import clause
 from ...subject import Subject
-from ..cases import FREEZINGS, LAYOUTS, MODELS, SCHEDULERS, TIES, Job, Resume, Save, Steps
+from ..cases import FREEZINGS, LAYOUTS, MODELS, OPTIONS, SCHEDULERS, TIES, Job, Resume, Save, Steps
 from ..program import Progress, play
 
 
@@ -47,6 +47,18 @@ def groups(subject: Subject, case: Job) -> Progress | None:
 
 
 @clause(
+    "trainer.options",
+    "core",
+    *(Job(ranks=2, optimizer=optimizer, option=option) for option in OPTIONS for optimizer in OPTIONS[option]),
+    *(Job(ranks=2, optimizer="momentum", option=option, groups="two") for option in ("maximize", "nesterov")),
+)
+def options(subject: Subject, case: Job) -> Progress | None:
+    """Each option of the optimizer that is accepted has the effect that it has in `torch.optim`, in a group too. One
+    that is not given has the default of `torch.optim`."""
+    return play(subject, case)
+
+
+@clause(
     "trainer.schedule",
     "core",
     Job(scheduler="warm-up"),
@@ -63,6 +75,12 @@ def tied(subject: Subject, case: Job) -> Progress | None:
     return play(subject, case)
 
 
+@clause("trainer.mode", "core", Job(modal=True), Job(ranks=1, modal=True, micro_batches=2))
+def mode(subject: Subject, case: Job) -> Progress | None:
+    """A model that comes in training mode is trained in it: dropout is on, and batch normalisation uses the batch."""
+    return play(subject, case)
+
+
 @clause(
     "trainer.resume",
     "core",
@@ -73,10 +91,24 @@ def tied(subject: Subject, case: Job) -> Progress | None:
     Job(ranks=2, optimizer="adamw", scheduler="halving", ops=[Steps(1), Resume(), Resume(), Steps(3)]),
     Job(ranks=1, optimizer="adamw", ops=[Steps(9), Save(), Steps(1), Resume(), Steps(1)]),  # "10" sorts before "9"
     Job(ranks=2, optimizer="adamw", layout="transposed", ops=[Steps(1), Resume(), Steps(1)]),
+    Job(ranks=2, modal=True, ops=[Steps(1), Save(), Steps(1), Resume(), Steps(1)]),
 )
 def resume(subject: Subject, case: Job) -> Progress | None:
     """Saving does not change the run. Other processes that have only the folder go on exactly: before the first step,
     early, late and twice in a row."""
+    return play(subject, case)
+
+
+@clause(
+    "trainer.buffers",
+    "core",
+    Job(running=True, ops=[Steps(2), Resume(), Steps(2)]),
+    Job(
+        ranks=1, running=True, micro_batches=2, ops=[Steps(1), Save(), Steps(1), Resume(), Steps(1), Resume(), Steps(1)]
+    ),
+)
+def buffers(subject: Subject, case: Job) -> Progress | None:
+    """Buffers keep what a forward writes to them. The persistent ones come back in a resume."""
     return play(subject, case)
 
 

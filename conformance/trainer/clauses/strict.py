@@ -4,12 +4,45 @@ from typing import Any
 
 from ...clause import clause
 from ...subject import Subject
-from ..cases import BY_PIECE, BY_STEP, DAMAGES, ITEMS, MAGNITUDES, ORDERS, Job, Overflow, Resume, Save, Steps, Surge
+from .. import loss_scale
+from ..cases import (
+    BY_PIECE,
+    BY_STEP,
+    DAMAGES,
+    ITEMS,
+    MAGNITUDES,
+    OPTIMIZERS,
+    OPTIONS,
+    ORDERS,
+    Job,
+    Overflow,
+    Recovery,
+    Resume,
+    Save,
+    Steps,
+    Surge,
+)
 from ..program import Progress, play
 from . import core  # noqa: F401  (its clauses come first)
 
 _STATEFUL: dict[str, Any] = {"optimizer": "adamw", "scheduler": "warm-up"}
 _HALF: dict[str, Any] = {"precision": "float16", "identical": True}
+
+
+@clause(
+    "trainer.optimizers",
+    "strict",
+    *(Job(ranks=1, no_stand_in=True, optimizer=optimizer, ops=[Steps()]) for optimizer in (*OPTIMIZERS, "adam")),
+    *(
+        Job(ranks=1, no_stand_in=True, optimizer=optimizer, option=option, ops=[Steps()])
+        for option in OPTIONS
+        for optimizer in OPTIONS[option]
+    ),
+)
+def optimizers(subject: Subject, case: Job) -> Progress | None:
+    """`SGD`, `Adam`, `AdamW` and `Adagrad` are offered, with all of their options but `capturable` and
+    `differentiable`."""
+    return play(subject, case)
 
 
 @clause(
@@ -80,6 +113,12 @@ def overflow(subject: Subject, case: Job) -> Progress | None:
     """In `float16`, a gradient that is not finite on one rank skips the update on all, and only the loss scale
     changes."""
     return play(subject, case)
+
+
+@clause("trainer.loss-scale", "strict", Recovery())
+def recovery(subject: Subject, case: Recovery) -> loss_scale.Unbroken | None:
+    """A loss scale that fell rises again within 16,400 steps without an overflow. A resume does not change when."""
+    return loss_scale.play(subject, case)
 
 
 @clause(
