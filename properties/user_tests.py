@@ -86,7 +86,7 @@ def clause_tests(
             outcome.failure, outcome.not_run = None, str(error)
         entry = certificate.clause_entry(clause, outcome, known.get(clause.id), profile != "quick", applying(known))
         if entry["status"] == "known-failure":
-            pytest.xfail(entry["known_failure"])
+            pytest.xfail(wording.known_line(entry))
         if "blocked_by" in entry:
             pytest.xfail(entry["reason"])
         if entry["status"] == "failed":

@@ -21,6 +21,8 @@ GOOD_VERDICTS = ("certified", "known-failures")
 CELLS = {"passed": "pass", "known-failure": "**fail**", "not-run": "blocked"}
 # The gravest first.
 HARMS = {"wrong-numbers": "**wrong**", "lost-state": "**lost**", "raises": "raises", "not-offered": "not offered"}
+# A failure that is no defect of the library is shown by the category of its entry.
+CATEGORIES = {"by-design": "by design", "not-offered": "not offered", "set-up": "our set-up"}
 # What is slow to import. Fabric is not here, because it reads RANK on import.
 PRELOADS = {
     "accelerate": "accelerate",
@@ -63,14 +65,26 @@ def table(header, rows):
 
 
 def cell(clause):
-    """For a trainer, a failure is shown by the harm of its gravest cause, unless the certificate is too old."""
-    if clause["part"] == "trainer" and clause["status"] == "known-failure" and "harm" in clause["failure"]:
-        return HARMS[clause["failure"]["harm"]]
+    if clause["status"] == "known-failure":
+        return failure_cell(clause)
     return CELLS[clause["status"]]
 
 
+def failure_cell(clause):
+    """A trainer's defect is shown by the harm of its gravest cause, unless the certificate is too old."""
+    words = CELLS["known-failure"]
+    if clause.get("known_failure_category") in CATEGORIES:
+        words = CATEGORIES[clause["known_failure_category"]]
+    elif clause["part"] == "trainer" and "harm" in clause["failure"]:
+        words = HARMS[clause["failure"]["harm"]]
+    if "known_failure_upstream" in clause:
+        return f"[{words}]({clause['known_failure_upstream']})"
+    return words
+
+
 def gravity(row):
-    return min((rank for rank, words in enumerate(HARMS.values()) if words in row), default=len(HARMS))
+    unlinked = [text.removeprefix("[").partition("](")[0] for text in row]
+    return min((rank for rank, words in enumerate(HARMS.values()) if words in unlinked), default=len(HARMS))
 
 
 def part_table(part, certificates):
@@ -82,7 +96,9 @@ def part_table(part, certificates):
         for id, level in sorted(levels.items(), key=lambda item: (item[1], item[0]))
     ]
     passed = [f"{sum(c['status'] == 'passed' for c in column.values())} of {len(column)}" for column in columns]
-    return table(["clause", "level", *claimants], [*sorted(rows, key=gravity), ["passed", "", *passed]])
+    if part == "trainer":
+        rows.sort(key=gravity)
+    return table(["clause", "level", *claimants], [*rows, ["passed", "", *passed]])
 
 
 def matrix(certificates):

@@ -1,13 +1,15 @@
 """Known-failure files, and the verdicts that follow from them."""
 
 import tomllib
+from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 
 from conformance import catalogue, cli
 from conformance.causes import Cause
 from conformance.errors import Failure, UsageError
-from conformance.reports import terminal, wording
+from conformance.reports import html, junit, terminal, wording
 from conformance.runner.outcome import Outcome, Trial
 from conformance.verdict import certificate, known_failures
 from conformance.verdict.known_failures import Entry
@@ -44,6 +46,13 @@ def test_spellings_read_the_same(tmp_path, content):
         ('["named.tied"]\nreason = "r"\nreson = "r"', "unknown key 'reson'"),
         ('["named.tied"]\nreason = "r"\ntorch = 2.13', "takes a range"),
         ('["named.tied"]\nreason = "r"\nallow = "hang"', "takes a list"),
+        ('["named.tied"]\nreason = "r"\ncategory = "bug"', "one of defect, by-design, not-offered, set-up"),
+        ('["named.tied"]\nreason = "r"\ncategory = true', "category = True: it takes a text"),
+        ('["named.tied"]\nreason = "r"\ncategory = "by-design"', "needs documented"),
+        ('["named.tied"]\nreason = "r"\ndocumented = " "', "not empty"),
+        ('["named.tied"]\nreason = "r"\nupstream = 2343', "upstream = 2343"),
+        ('["named.tied"]\nreason = "r"\nupstream = "javascript:alert(1)"', "takes one address"),
+        ('["named.tied"]\nreason = "r"\nupstream = "https://a.example https://b.example"', "takes one address"),
         ('"named.tied" = "r"\nnamed.tied = "r"', "twice"),
         ("format = 2", "format 2"),
         ("[", "known.toml"),
@@ -123,6 +132,51 @@ def test_a_starting_file_excuses_what_failed(tmp_path):
     }
 
 
+REPORT = "https://tracker.example/?id=1&all"
+EXPLAINED = Entry("It steps twice.", category="by-design", documented="its <manual>", upstream=REPORT)
+
+
+def test_what_explains_a_failure_goes_through_the_certificate_and_back(tmp_path):
+    entry = certificate.clause_entry(TIED, failed(), EXPLAINED, True)
+    assert entry["status"] == "known-failure"
+    assert {key: value for key, value in entry.items() if key.startswith("known_failure")} == {
+        "known_failure": "It steps twice.",
+        "known_failure_category": "by-design",
+        "known_failure_documented": "its <manual>",
+        "known_failure_upstream": REPORT,
+    }
+    again = read(tmp_path, known_failures.starting_file({"clauses": [entry]}))[TIED.id]
+    assert again == replace(EXPLAINED, causes=("wrong value",))
+
+
+def test_a_plain_entry_adds_no_key_and_no_words():
+    entry = certificate.clause_entry(TIED, failed(), Entry("r"), True)
+    assert [key for key in entry if key.startswith("known_failure")] == ["known_failure"]
+    assert wording.known_line(entry) == "r"
+
+
+def test_a_category_excuses_nothing():
+    assert certificate.clause_entry(TIED, failed("crash"), EXPLAINED, True)["status"] == "failed"
+
+
+@pytest.mark.parametrize("category", known_failures.CATEGORIES)
+def test_each_category_has_its_words(category):
+    assert wording.known_reason({"known_failure": "r", "known_failure_category": category}) != "r"
+
+
+def test_the_reports_show_what_explains_a_failure():
+    found = certificate.read(ROOT / "tests" / "stored" / "68b5b15")
+    found["clauses"] = [certificate.clause_entry(TIED, failed(), EXPLAINED, True)]
+    skipped = ElementTree.fromstring(junit.render(found)).find(".//skipped")
+    assert skipped.text == (
+        f"known failure: By design. It steps twice. (Documented in: its <manual>) Upstream report: {REPORT}"
+    )
+    assert (
+        "By design. It steps twice. (Documented in: its &lt;manual&gt;) "
+        '<a href="https://tracker.example/?id=1&amp;all">Upstream report</a>'
+    ) in html.render(found, {})
+
+
 def test_the_command_never_overwrites(tmp_path):
     arguments = ["known-failures", str(ROOT / "tests" / "stored"), "-o", str(tmp_path / "known.toml")]
     assert cli.main(arguments) == 0
@@ -134,3 +188,9 @@ def test_the_bundled_files_are_valid():
     files = list((ROOT / "conformance" / "adapters" / "known_failures").glob("*.toml"))
     assert files
     assert all(known_failures.read(file, "2.13.0") for file in files)
+
+
+def test_each_bundled_entry_says_whether_it_is_a_defect():
+    for file in (ROOT / "conformance" / "adapters" / "known_failures").glob("*.toml"):
+        for id, entry in known_failures.read_all(file, "2.13.0").items():
+            assert entry.category, f"{file.name}: {id}"

@@ -13,7 +13,7 @@ from ._loop import groups, stepped, weighted
 from ._optional import installed_by
 
 with installed_by("pip install '.[accelerate]'"):
-    from accelerate import Accelerator, DistributedDataParallelKwargs
+    from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
     from accelerate.state import AcceleratorState
 
 _PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
@@ -26,6 +26,8 @@ class Trainer:
             cpu=torch.device(recipe.device).type == "cpu",
             mixed_precision=_PRECISIONS[recipe.precision],
             gradient_accumulation_steps=recipe.micro_batches,
+            # The ranks share one batch. Without this, the scheduler advances once for each rank.
+            dataloader_config=DataLoaderConfiguration(split_batches=True),
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=recipe.unused)],
         )
         if recipe.precision == "float16" and self.accelerator.scaler is None:

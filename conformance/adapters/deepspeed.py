@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from reference import Recipe
 
+from ..errors import CannotRun
+from ..ranks import hardware
 from ._loop import groups, weighted
 from ._optional import installed_by
 
-if not torch.accelerator.is_available():
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+# DeepSpeed settles on a type of device when it is imported. Left alone, it takes any GPU that the machine has.
+os.environ.setdefault("DS_ACCELERATOR", hardware.current_device().type)
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or each worker loads the compiler for seconds, for unused code
 
 with installed_by("pip install '.[deepspeed]'"):
@@ -24,7 +26,7 @@ with installed_by("pip install '.[deepspeed]'"):
 
 # On the CPU it would compile an all-reduce over shared memory, for minutes. Without that it uses the process group.
 vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
-if os.environ.get("DS_ACCELERATOR") == "cpu":
+if os.environ["DS_ACCELERATOR"] == "cpu":
     # It refuses float16 on processors that only emulate it. The certificate must not depend on the processor.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
@@ -54,8 +56,17 @@ def _config(recipe: Recipe, stage: int) -> dict[str, Any]:
     }
 
 
+def _use_device(device: torch.device) -> None:
+    chosen = deepspeed.get_accelerator().device_name()
+    if chosen != device.type:
+        raise CannotRun(f"DeepSpeed was imported for {chosen}, not for this run: set DS_ACCELERATOR={device.type}")
+    if device.index is not None:
+        os.environ["LOCAL_RANK"] = str(device.index)  # it takes that for its card, which ranks may share
+
+
 class Trainer:
     def __init__(self, model: nn.Module, recipe: Recipe, stage: int) -> None:
+        _use_device(torch.device(recipe.device))
         if stage == 3 and recipe.unused:  # its remedy for layers that only some ranks call
             set_z3_leaf_modules(model, [type(model)])
         self.model, self.recipe, params = model, recipe, groups(model, recipe)

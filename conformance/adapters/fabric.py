@@ -23,11 +23,13 @@ _PRECISIONS: dict[str, Any] = {"bfloat16": "bf16-mixed", "float16": "16-mixed"}
 
 class Trainer:
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        device, mixed = torch.device(recipe.device).type, _PRECISIONS.get(recipe.precision)
+        device, mixed = torch.device(recipe.device), _PRECISIONS.get(recipe.precision)
         # As a plugin, because on the CPU `precision="16-mixed"` is replaced by bfloat16.
-        precision = MixedPrecision(mixed, device) if mixed else Precision()
-        strategy = DDPStrategy(find_unused_parameters=recipe.unused)
-        self.fabric = Fabric(accelerator=device, strategy=strategy, devices=dist.get_world_size(), plugins=precision)
+        precision = MixedPrecision(mixed, device.type) if mixed else Precision()
+        # Each rank reads only its own entry. Given a number of devices, Fabric would want a card for each rank.
+        devices = [device] * dist.get_world_size()
+        strategy = DDPStrategy(parallel_devices=devices, find_unused_parameters=recipe.unused)
+        self.fabric = Fabric(accelerator=device.type, strategy=strategy, plugins=precision)
         self.fabric.launch()
         optimizer = recipe.optimizer(groups(model, recipe), **recipe.options)
         self.scheduler = recipe.scheduler(optimizer) if recipe.scheduler else None

@@ -1,7 +1,9 @@
 """Megatron Core's `DistributedDataParallel` in the loop of `torch-ddp`, as Megatron's own optimizers need CUDA."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -16,8 +18,12 @@ with installed_by("pip install '.[megatron]'"):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.transformer import TransformerConfig
 
-if not torch.cuda.is_available():
-    vars(torch.cuda)["current_device"] = lambda: "cpu"  # where it puts its buffers
+
+def _buffers_on(device: torch.device) -> AbstractContextManager[Any]:
+    """The wrapper puts its gradient buffers on the current CUDA device, wherever the model is."""
+    if device.type == "cuda":
+        return nullcontext()
+    return mock.patch.object(torch.cuda, "current_device", return_value=device)
 
 
 class Trainer(torch_ddp.Trainer):
@@ -25,7 +31,8 @@ class Trainer(torch_ddp.Trainer):
         if not parallel_state.is_initialized():
             parallel_state.initialize_model_parallel()
         config = TransformerConfig(num_layers=1, num_attention_heads=1)  # required, though the wrapper reads neither
-        wrapped = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
+        with _buffers_on(torch.device(recipe.device)):
+            wrapped = DistributedDataParallel(config, DistributedDataParallelConfig(), model)
         wrapped.broadcast_params()
         return wrapped
 

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from reference import Recipe
 
 from ..ranks import hardware
+from ._fsdp import allow_unused_parameters
 from ._loop import TorchLoop, groups
 
 
@@ -34,7 +35,7 @@ class Trainer(TorchLoop):
         for module in (*(() if recipe.unused else _layers(model)), model):
             sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
         if recipe.unused:
-            sharded.set_reduce_scatter_unused_params(True)
+            allow_unused_parameters(sharded)
         super().__init__(model, sharded, recipe.optimizer(groups(model, recipe), **recipe.options), recipe)
 
     @contextmanager

@@ -23,7 +23,7 @@ def render(certificate: Certificate) -> str:
         elif clause.get("stale"):
             _explain(case, "failure", wording.STALE, type="stale")
         elif clause["status"] == "known-failure":
-            _explain(case, "skipped", f"known failure: {clause['known_failure']}")
+            _explain(case, "skipped", f"known failure: {wording.known_line(clause)}")
         elif clause["status"] == "not-run":
             _explain(case, "skipped" if excused(clause, certificate["clauses"]) else "error", clause["reason"])
     if certificate["incomplete"]:  # so that a reader of this file alone never sees green

@@ -8,6 +8,12 @@ from ..verdict.certificate import Certificate
 STATUSES = ("passed", "failed", "known-failure", "not-run")
 _ONE_MACHINE = "One machine: without --shared-folder, cases with a checkpoint ran on its {} rank(s) alone"
 STALE = "it is listed as a known failure, but passed all of its cases: remove the entry"
+_CATEGORIES = {
+    "defect": "A defect.",
+    "by-design": "By design.",
+    "not-offered": "Not offered.",
+    "set-up": "Due to the set-up, and not to the library.",
+}
 
 
 def verdict_line(certificate: Certificate) -> str:
@@ -45,6 +51,23 @@ def counted(number: int, noun: str) -> str:
 def other_torch(clause: dict[str, Any]) -> str:
     versions = clause.get("known_failure_for_torch")
     return f"its known-failure entry is only for torch {versions}" if versions else ""
+
+
+def known_reason(clause: dict[str, Any]) -> str:
+    """What a listed clause's entry says, but for its upstream report."""
+    sentences = [clause["known_failure"]]
+    if clause.get("known_failure_category") in _CATEGORIES:
+        sentences.insert(0, _CATEGORIES[clause["known_failure_category"]])
+    if "known_failure_documented" in clause:
+        sentences.append(f"(Documented in: {clause['known_failure_documented']})")
+    return " ".join(sentences)
+
+
+def known_line(clause: dict[str, Any]) -> str:
+    """All that the entry says, for a report that has no links."""
+    if "known_failure_upstream" in clause:
+        return f"{known_reason(clause)} Upstream report: {clause['known_failure_upstream']}"
+    return known_reason(clause)
 
 
 def headline(failure: dict[str, Any]) -> str:

@@ -45,7 +45,7 @@ def clause_entry(
     if known and known.only_for:
         entry["known_failure_for_torch"], known = printable(known.only_for), None
     if known:
-        entry["known_failure"] = printable(known.reason)
+        entry |= known.for_certificate()
     if outcome.failure:
         first = outcome.first_kind or outcome.failure.kind
         gravest, *further = shown = [

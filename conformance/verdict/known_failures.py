@@ -16,8 +16,11 @@ from ..errors import Failure, UsageError
 from .certificate import failures, printable
 
 FORMAT = 1
-_FIELDS = ("reason", "torch", "allow", "causes")
+CATEGORIES = ("defect", "by-design", "not-offered", "set-up")
+_NOTES = ("category", "documented", "upstream")  # they explain a failure, and excuse nothing
+_FIELDS = ("reason", "torch", "allow", "causes", *_NOTES)
 _ONLY_IF_ALLOWED = ("hang", "crash")
+_ADDRESS = re.compile(r"https?://[^\s<>()|]+")  # it has to fit into a link, in HTML and in a Markdown table
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,17 @@ class Entry:
     allow: tuple[str, ...] = ()
     only_for: str = ""  # the versions of torch, if this is not one of them
     causes: tuple[str, ...] = ()
+    category: str = ""
+    documented: str = ""  # where the library's documentation says so
+    upstream: str = ""  # the address of a report to the library
+
+    def for_certificate(self) -> dict[str, str]:
+        """The keys that a listed clause gets."""
+        keys = {"known_failure": printable(self.reason)}
+        for name in _NOTES:
+            if getattr(self, name):
+                keys[f"known_failure_{name}"] = printable(getattr(self, name))
+        return keys
 
     def excuses(self, failure: Failure, first_kind: str) -> bool:
         """Without `causes`, the kind of the clause's first failure decides, whatever is met after it."""
@@ -91,7 +105,24 @@ def _entry(id: str, table: dict[str, Any], torch: Version) -> Entry:
         applies = all(_meets(torch, one) for one in SpecifierSet(versions if isinstance(versions, str) else "?"))
     except InvalidSpecifier:
         raise UsageError(f'{id} has torch = {versions!r}: it takes a range such as ">=2.11,<2.14"') from None
-    return Entry(reason.strip(), tuple(allow), "" if applies else versions, tuple(causes))
+    return Entry(reason.strip(), tuple(allow), "" if applies else versions, tuple(causes), **_notes(id, table))
+
+
+def _notes(id: str, table: dict[str, Any]) -> dict[str, str]:
+    notes = {}
+    for name in _NOTES:
+        if name not in table:
+            continue
+        if not isinstance(table[name], str) or not table[name].strip():
+            raise UsageError(f"{id} has {name} = {table[name]!r}: it takes a text that is not empty")
+        notes[name] = table[name].strip()
+    if "category" in notes and notes["category"] not in CATEGORIES:
+        raise UsageError(f"{id} has category = {notes['category']!r}: it takes one of {', '.join(CATEGORIES)}")
+    if notes.get("category") == "by-design" and "documented" not in notes:
+        raise UsageError(f'{id} is by design, and needs documented = "where the library says so"')
+    if "upstream" in notes and not _ADDRESS.fullmatch(notes["upstream"]):
+        raise UsageError(f"{id} has upstream = {notes['upstream']!r}: it takes one address, as https://HOST/PATH")
+    return notes
 
 
 def _meets(torch: Version, specifier: Specifier) -> bool:
@@ -111,6 +142,9 @@ def starting_file(certificate: dict[str, Any]) -> str:
             causes = [one["cause"] for one in failures(clause) if "cause" in one]  # an older certificate has none
             lists = {"allow": allow, "causes": causes}
             lines += [f"{key} = [{', '.join(map(_string, items))}]" for key, items in lists.items() if items]
+            for name in _NOTES:
+                if f"known_failure_{name}" in clause:
+                    lines.append(f"{name} = {_string(clause[f'known_failure_{name}'])}")
     return "\n".join(lines) + "\n"
 
 

@@ -10,6 +10,9 @@ _CLAUSE = {
     "status": str,
     "cases": int,
     "known_failure?": str,
+    "known_failure_category?": str,
+    "known_failure_documented?": str,
+    "known_failure_upstream?": str,
     "failure?": _FAILURE,
     "further_failures?": [_FAILURE],
 }
