@@ -29,6 +29,21 @@ def fuse_optimizer(ddp: DistributedDataParallel, key: type, **options: Any) -> N
     ddp._register_fused_optim(key, **options)
 
 
+def dispatch_key(device_type: str) -> str:
+    return torch._C._dispatch_key_for_device(device_type)
+
+
+def attention_backwards(key: str) -> list[str]:
+    """The operators of flash and memory-efficient attention that have a kernel for this dispatch key."""
+    found = []
+    for kind in ("flash", "efficient"):
+        # Nested tensors reach only the second.
+        for operator in (f"aten::_scaled_dot_product_{kind}_attention_backward", f"aten::_{kind}_attention_backward"):
+            if torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
+                found.append(operator)
+    return found
+
+
 def forget_compilations() -> None:
     torch._dynamo.reset()
 

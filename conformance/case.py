@@ -26,6 +26,10 @@ class Case:
         """Whether the case can run on so many ranks."""
         return True
 
+    def suits(self, device_type: str) -> bool:
+        """Whether its clause pins the case on this type of device."""
+        return True
+
     def on(self, world_size: int) -> Self:
         """The same case, to start on so many ranks."""
         return self

@@ -29,7 +29,7 @@ def tensors_in(value: Any, leaves: Any = Tensor) -> list[Any]:
 
 
 def _parts(value: Any, leaves: Any) -> Mapping[Any, Any] | None:
-    """By key, index or attribute. An object that has no leaf in plain sight is not entered: it may refer to anything."""
+    """By key, index or attribute. An object with no leaf in plain sight is not entered: it may refer to anything."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):

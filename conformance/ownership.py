@@ -19,12 +19,12 @@ class Owned(NamedTuple):
     name: str
 
 
-def owned(owner: Owner, default: Any, by_value: bool = False) -> Any:
+def owned(owner: Owner, default: Any, by_value: bool = False, in_repr: bool = True) -> Any:
     """With `by_value`, each value is a feature of its own: one can be missing while the others work."""
     metadata = {"owner": owner, "by_value": by_value}
     if isinstance(default, list | dict):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+        return dataclasses.field(default_factory=default.copy, repr=in_repr, metadata=metadata)
+    return dataclasses.field(default=default, repr=in_repr, metadata=metadata)
 
 
 def features(case: Case) -> frozenset[Owned]:

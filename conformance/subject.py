@@ -80,8 +80,14 @@ def trusted() -> Iterator[None]:
 @contextmanager
 def _noting_variation() -> Iterator[None]:
     """Workers on a card ask for deterministic kernels, and torch warns where it has none."""
+    before = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)  # some kernels warn once in a process, and a worker serves many cases
     with warnings.catch_warnings(record=True, action="always") as caught:
-        yield
-    for message in (str(warning.message) for warning in caught):
-        if re.search("not have a deterministic|non-deterministic|not deterministic", message):
-            tally.judge_varies(re.split(r"[,.] ", message)[0])
+        try:
+            yield
+        finally:
+            torch.set_warn_always(before)
+            for warning in caught:
+                message = str(warning.message)
+                if re.search("not have a deterministic|non-deterministic|not deterministic", message):
+                    tally.judge_varies(re.split(r"[,.] ", message)[0])

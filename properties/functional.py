@@ -10,6 +10,7 @@ from conformance.functional import operations as ops
 from conformance.functional.cases import (
     ALGORITHMS,
     DENSE,
+    FUSE_ONLY_ON_CPU,
     SPARSE,
     TAKE_SPARSE,
     WITH_STEP_PARAM,
@@ -204,15 +205,23 @@ def _read(case: Trajectory) -> Iterator[tuple[str, Any]]:
     yield from (("Weight_gradients", "random") for weight in case.weights if weight.gradients in SPARSE)
 
 
-def _design(algorithm: str) -> Design:
-    features = _features(algorithm)
+def _build_for_a_card(algorithm: str, row: Row, details: random.Random) -> Trajectory:
+    case = _build(algorithm, row | {"options_fused": None}, details)
+    return dataclasses.replace(case, fused_on_card=bool(row["options_fused"]))
+
+
+def _design(algorithm: str, device_type: str) -> Design:
+    features, build = _features(algorithm), _build
+    if device_type != "cpu" and algorithm in FUSE_ONLY_ON_CPU:
+        features["options_fused"] = Feature(_ON, "functional.validation", "fused_on_card")
+        build = _build_for_a_card
     operations = [ops.Steps, ops.Edit, ops.HalveRate, ops.Rival, ops.Miscount, ops.BuildEmpty, ops.BuildInvalid]
     operations += [ops.Newcomers] * (algorithm in WITH_STEP_PARAM) + [ops.RefuseSparse] * (algorithm not in TAKE_SPARSE)
     return Design(
         kinds=(Trajectory, Weight),
         features=features,
         constraints=_CONSTRAINTS + [_UNDECAYED] * (algorithm == "AdamW"),
-        build=partial(_build, algorithm),
+        build=partial(build, algorithm),
         base=("functional.step",),
         operations=operations,
         filler=partial(ops.Steps, 3),
@@ -270,4 +279,5 @@ def designs(settings: Settings) -> list[Design]:
         explored=20,
     )
     lasting = Design((Trajectory,), {"algorithm": ALGORITHMS}, [], _lasting, ("functional.step",), fixed={"lr": 0.01})
-    return [*map(_design, ALGORITHMS), lasting, *map(_in_ddp, WITH_STEP_PARAM), keys]
+    by_algorithm = [_design(algorithm, settings.placement.device) for algorithm in ALGORITHMS]
+    return [*by_algorithm, lasting, *map(_in_ddp, WITH_STEP_PARAM), keys]

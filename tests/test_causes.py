@@ -206,9 +206,9 @@ def test_a_starting_file_names_the_causes(tmp_path):
     known = read(tmp_path, known_failures.starting_file(certified(entry(outcome))))[STEP.id]
     assert (known.causes, known.allow) == (("wrong value", "hang", "TypeError in step"), ("hang",))
     assert entry(outcome, known)["status"] == "known-failure"
-    for causes in ('"wrong value"', "[]", "[1]"):
+    for listed in ('"wrong value"', "[]", "[1]"):
         with pytest.raises(UsageError, match="has causes"):
-            read(tmp_path, f'["named.step"]\nreason = "r"\ncauses = {causes}')
+            read(tmp_path, f'["named.step"]\nreason = "r"\ncauses = {listed}')
 
 
 def failing(id, failure):

@@ -83,6 +83,7 @@ def test_text_from_an_implementation_stays_text(unruly):
     assert "\x1b" not in unruly.output
     suite = ElementTree.parse(unruly.report / "junit.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), suite.get("skipped")) == ("5", "3", "1")
+    assert float(suite.get("time")) == unruly.certificate["seconds"]
     assert "<script>" in suite.find("testcase[@name='replicate.slice']/failure").get("message")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
@@ -19,11 +20,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import reference
 from conformance._torch_private import replicate as torch_replicate
+from conformance._torch_private import set_ignore_list
 from conformance.errors import CannotRun, UsageError
 from torchcert import check_model
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each worker would import pytest
 pytestmark = pytest.mark.filterwarnings("error")
+check = partial(check_model, world_size=2)
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -89,28 +92,90 @@ class Branches(nn.Module):
     ],
 )
 def test_correct_wrappers_pass(wrap):
-    check_model(network, batch, loss, wrap)
+    check(network, batch, loss, wrap)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_another_order_of_arithmetic_passes(dtype):
     wrap = partial(by_hand, reduce=sum_then_divide)
-    check_model(lambda: network().to(dtype), lambda *at: batch(*at).to(dtype), loss, wrap, world_size=3)
+    check(lambda: network().to(dtype), lambda *at: batch(*at).to(dtype), loss, wrap, world_size=3)
+
+
+def test_the_default_sizes_tell_the_world_size_from_a_constant():
+    halving = partial(by_hand, reduce=lambda gradient, calls: dist.all_reduce(gradient.div_(2)))
+    check_model(network, batch, loss, halving, world_size=2, steps=1)
+    with pytest.raises(AssertionError, match=r"(?s)^step 1, rank 0: the gradient.*world size 3, and 2 passes"):
+        check_model(network, batch, loss, halving, steps=1)
+
+
+def only_for_two(error, model):
+    if dist.get_world_size() != 2:
+        raise error("it takes two ranks")
+    return DistributedDataParallel(model)
+
+
+@pytest.mark.parametrize(
+    ("build_batch", "wrap", "reason"),
+    [
+        (lambda rank, step: torch.randn(2, 4, 6)[rank], DistributedDataParallel, "IndexError"),
+        (batch, partial(only_for_two, ValueError), "ValueError: it takes two ranks"),
+    ],
+)
+def test_code_for_two_ranks_passes_and_the_third_is_said_to_be_left_out(build_batch, wrap, reason):
+    with pytest.warns(UserWarning, match=f"World size 3 was left out.*{reason}"):
+        check_model(network, build_batch, loss, wrap, steps=1)
+
+
+@pytest.mark.parametrize(("error", "world_size"), [(ValueError, 3), (NameError, None)])
+def test_a_size_that_was_asked_for_or_an_accident_is_not_left_out(error, world_size):
+    with pytest.raises(AssertionError, match=r"wrapping the model.*it takes two ranks"):
+        check_model(network, batch, loss, partial(only_for_two, error), world_size, steps=1)
+
+
+class Drifting(nn.Linear):
+    """Its gradient depends on a buffer that the ranks update differently."""
+
+    def __init__(self, ignored=()):
+        super().__init__(6, 2)
+        self.register_buffer("offset", torch.randn(6))
+        set_ignore_list(self, ignored)
+
+    def forward(self, inputs):
+        self.offset += inputs.mean(0)
+        return super().forward(inputs + self.offset)
+
+
+@pytest.mark.parametrize(
+    ("ignored", "options"),
+    [
+        ([], {"forward_sync_buffers": False}),
+        ([], {"forward_sync_buffers": True, "broadcast_buffers": False}),
+        ([], {"broadcast_buffers": None}),
+        ([], {"broadcast_buffers": False, "init_sync": False}),
+        (["offset"], {}),
+    ],
+)
+def test_the_oracle_takes_the_buffers_that_ddp_does(ignored, options):
+    """Otherwise the check warns that the two disagree."""
+    if not options.keys() <= inspect.signature(DistributedDataParallel).parameters.keys():
+        pytest.skip("this torch lacks the option")
+    wrap = partial(DistributedDataParallel, **options)
+    check(partial(Drifting, ignored), batch, loss, wrap, steps=2, ddp_options=options)
 
 
 def test_sharded_parameters_are_gathered():
-    check_model(seeded_network, batch, loss, fully_shard)
+    check(seeded_network, batch, loss, fully_shard)
 
 
 def test_unused_and_frozen_parameters():
-    check_model(Branches, batch, loss, partial(reference.replicate, find_unused_parameters=True))
+    check(Branches, batch, loss, partial(reference.replicate, find_unused_parameters=True))
     with pytest.raises(AssertionError, match=r"step 1, rank 0: the gradient of \w+\.weight"):
-        check_model(Branches, batch, loss, DistributedDataParallel)
+        check(Branches, batch, loss, DistributedDataParallel)
 
 
 def test_a_closure_over_one_model_with_sparse_gradients():
     model = nn.Sequential(nn.Embedding(9, 6, sparse=True), network())
-    check_model(lambda: model, lambda rank, step: torch.randint(9, (5,)), loss, DistributedDataParallel)
+    check(lambda: model, lambda rank, step: torch.randint(9, (5,)), loss, DistributedDataParallel)
 
 
 @pytest.mark.parametrize(
@@ -131,12 +196,12 @@ def test_a_closure_over_one_model_with_sparse_gradients():
 )
 def test_faults_are_caught_and_placed(build, wrap, message):
     with pytest.raises(AssertionError, match=f"(?s){message}"):
-        check_model(build, batch, loss, wrap)
+        check(build, batch, loss, wrap)
 
 
 def test_a_hang_is_a_failure():
     with pytest.raises(AssertionError, match="under the wrapper: hang"):
-        check_model(network, batch, loss, lambda model: time.sleep(600), timeout=3)
+        check(network, batch, loss, lambda model: time.sleep(600), timeout=3)
 
 
 def test_an_oracle_that_differs_widens_nothing():
@@ -144,14 +209,14 @@ def test_an_oracle_that_differs_widens_nothing():
         return (model(inputs) * (2 if inputs.dtype == torch.float64 else 1)).square().mean()
 
     with pytest.warns(UserWarning, match="the oracle in float64 differs from DDP"):
-        check_model(network, batch, noisy, reference.replicate)
+        check(network, batch, noisy, reference.replicate)
     with pytest.raises(AssertionError, match="the oracle in float64 differs from DDP"):
-        check_model(network, batch, noisy, partial(by_hand, reduce=through_half))
+        check(network, batch, noisy, partial(by_hand, reduce=through_half))
 
 
 def test_gradients_that_are_not_finite_do_not_pass():
     with pytest.raises(CannotRun, match="not finite"):
-        check_model(network, batch, lambda *pair: loss(*pair) * torch.nan, reference.replicate)
+        check(network, batch, lambda *pair: loss(*pair) * torch.nan, reference.replicate)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +232,7 @@ def test_gradients_that_are_not_finite_do_not_pass():
 )
 def test_bad_usage(change, message):
     with pytest.raises(UsageError, match=message):
-        check_model(**{"build_model": network, "build_batch": batch, "loss": loss, "wrap": by_hand, **change})
+        check(**{"build_model": network, "build_batch": batch, "loss": loss, "wrap": by_hand, **change})
 
 
 def test_batch_norm_example(capsys):

@@ -18,6 +18,7 @@ from torchcert import check_model
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each worker would import pytest
 pytestmark = pytest.mark.filterwarnings("error")
+check = partial(check_model, world_size=2)
 GENERATOR = numpy.random.default_rng(0)
 
 
@@ -62,13 +63,13 @@ def in_float64(model):
 
 def test_a_halved_gradient_is_caught_where_relus_flip():
     with pytest.raises(AssertionError, match=r"step 1, rank 0: the gradient of 2\.weight"):
-        check_model(relu_network, relu_batch, relu_loss, partial(halving, "2.weight"), steps=1)
+        check(relu_network, relu_batch, relu_loss, partial(halving, "2.weight"), steps=1)
 
 
 def test_relus_that_flip_are_no_fault():
-    check_model(relu_network, relu_batch, relu_loss, DistributedDataParallel, steps=1)
+    check(relu_network, relu_batch, relu_loss, DistributedDataParallel, steps=1)
     with pytest.raises(CannotRun, match="round-off or a fault"):
-        check_model(relu_network, relu_batch, relu_loss, in_float64, steps=1)
+        check(relu_network, relu_batch, relu_loss, in_float64, steps=1)
 
 
 def test_gradients_that_nearly_cancel_cannot_be_judged():
@@ -77,7 +78,7 @@ def test_gradients_that_nearly_cancel_cannot_be_judged():
         return loss(model, inputs) + (1 - 2 * dist.get_rank()) * 100 * bias.sum()
 
     with pytest.raises(CannotRun, match=r"half of the gradient of 2\.bias"):
-        check_model(lambda: network().bfloat16(), lambda *at: batch(*at).bfloat16(), opposed, DistributedDataParallel)
+        check(lambda: network().bfloat16(), lambda *at: batch(*at).bfloat16(), opposed, DistributedDataParallel)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -85,17 +86,17 @@ def test_a_gradient_that_is_zero_in_theory_is_no_obstacle(dtype):
     def normed():
         return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2)).to(dtype)
 
-    check_model(normed, lambda rank, step: torch.randn(16, 6).to(dtype), loss, in_float64, steps=1)
+    check(normed, lambda rank, step: torch.randn(16, 6).to(dtype), loss, in_float64, steps=1)
 
 
 def test_equal_batches_cannot_be_judged():
     with pytest.raises(CannotRun, match=r"averages nothing would pass.*build_batch"):
-        check_model(network, lambda rank, step: torch.full((4, 6), step / 4), loss, lambda model: model)
+        check(network, lambda rank, step: torch.full((4, 6), step / 4), loss, lambda model: model)
 
 
 def test_a_parameter_with_one_gradient_on_all_ranks_is_named():
     with pytest.warns(UserWarning, match=r"same gradient for 2\.bias,"):
-        check_model(network, batch, lambda model, inputs: model(inputs).sum(), DistributedDataParallel, steps=1)
+        check(network, batch, lambda model, inputs: model(inputs).sum(), DistributedDataParallel, steps=1)
 
 
 def draw(*shape, generator=GENERATOR):
@@ -118,7 +119,7 @@ def with_offset(generator):
     ],
 )
 def test_functions_may_have_state_of_their_own(own):
-    check_model(**{"build_model": network, "build_batch": batch, "loss": loss, **own}, wrap=DistributedDataParallel)
+    check(**{"build_model": network, "build_batch": batch, "loss": loss, **own}, wrap=DistributedDataParallel)
 
 
 def test_a_loss_that_cannot_be_repeated_is_not_the_wrappers_fault():
@@ -126,7 +127,7 @@ def test_a_loss_that_cannot_be_repeated_is_not_the_wrappers_fault():
         return loss(model, inputs + draw(4, 6, generator=numpy.random.default_rng()))
 
     with pytest.raises(CannotRun, match="two runs under plain DDP disagree"):
-        check_model(network, batch, unseeded, DistributedDataParallel, steps=1)
+        check(network, batch, unseeded, DistributedDataParallel, steps=1)
 
 
 def test_any_object_can_be_a_batch():
@@ -137,7 +138,7 @@ def test_any_object_can_be_a_batch():
     def build(rank, step):
         return Batch(SimpleNamespace(inputs=batch(rank, step)))
 
-    check_model(network, build, lambda model, batch: loss(model, batch.inner.inputs.mul_(2)), DistributedDataParallel)
+    check(network, build, lambda model, batch: loss(model, batch.inner.inputs.mul_(2)), DistributedDataParallel)
 
 
 @pytest.mark.parametrize(("argument", "kind"), [("wrap", AssertionError), ("build_batch", UsageError)])
@@ -146,7 +147,7 @@ def test_errors_cannot_steer_a_terminal(argument, kind):
         raise ValueError("\x1b[2J")
 
     with pytest.raises(kind, match=r"\\x1b\[2J") as caught:
-        check_model(**{"build_model": network, "build_batch": batch, "loss": loss, "wrap": print, argument: shout})
+        check(**{"build_model": network, "build_batch": batch, "loss": loss, "wrap": print, argument: shout})
     assert "\x1b" not in str(caught.value)
 
 
@@ -156,4 +157,4 @@ def test_warnings_cannot_steer_a_terminal():
         return loss(model, inputs)
 
     with pytest.warns(UserWarning, match=r"\\x1b\[2J"):
-        check_model(network, batch, narrow, DistributedDataParallel, steps=1)
+        check(network, batch, narrow, DistributedDataParallel, steps=1)

@@ -35,7 +35,7 @@ def loss(model, inputs):
     return model(inputs).square().mean()
 
 
-check = partial(check_model, network, batch, steps=2)
+check = partial(check_model, network, batch, world_size=2, steps=2)
 
 
 def in_bfloat16(model):
@@ -133,7 +133,7 @@ def test_an_ignored_parameter_keeps_its_own_gradient():
         set_ignore_list(model := network(), ["3.bias"])
         return model
 
-    check_model(build, batch, loss, reference.replicate, steps=2)
+    check_model(build, batch, loss, reference.replicate, world_size=2, steps=2)
 
 
 def test_agreeing_with_the_oracle_is_no_fault():

@@ -45,6 +45,7 @@ def peak_bytes(layers, width, steps):
                 lambda rank, step: torch.randn(4, width),
                 lambda model, inputs: model(inputs).square().mean(),
                 DistributedDataParallel,
+                world_size=2,
                 steps=steps,
             )
         finally:

@@ -178,3 +178,14 @@ def test_an_accelerator_adds_features():
     assert any(
         block.kind == "sync-batch-norm" for case in cases("replicate.buffers", **on_a_card) for block in case.blocks
     )
+
+
+def test_on_an_accelerator_a_fused_step_count_is_strict_and_still_covered():
+    on_a_card = {"placement": Placement("cuda"), "only": ("functional.step", "functional.validation")}
+    fused = {}
+    for id in on_a_card["only"]:
+        found = cases(id, **on_a_card)
+        assert lacking(id, found, **on_a_card) == []
+        fused[id] = {case.algorithm for case in found if case.keywords().get("fused")}
+    assert fused["functional.step"] == {"SGD"}
+    assert fused["functional.validation"] == {"SGD", "Adam", "AdamW", "Adagrad"}

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.backends.cuda import cudnn_sdp_enabled
 
 from conformance import catalogue
 from conformance.compare import expect, tally
@@ -15,12 +16,14 @@ from conformance.errors import CannotRun, Inapplicable, RankFailed
 from conformance.named.cases import Fsdp
 from conformance.ranks import World, Worlds, devices, hardware, sending
 from conformance.ranks.launcher import Placement
+from conformance.runner import selection
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.outcome import Trial
 from conformance.runner.settings import Settings
 from conformance.subject import trusted
+from torchcert import check_model
 
-from .conftest import ROOT, suite_launcher
+from .conftest import ROOT, suite_launcher, write
 from .faults.catalogue import DEVICE_FAULTS
 from .faults.hunt import first_failure
 from .simulated import build
@@ -128,6 +131,90 @@ def test_a_difference_counts_unless_the_judge_does_not_repeat_itself(world, side
 
     with pytest.raises(ending, match="it at"):
         call(world, differ)
+
+
+def attention_gradient(kernel):
+    inputs = torch.linspace(-1, 1, 24).view(1, 2, 3, 4).to("sim").requires_grad_()
+    arguments = () if kernel == "flash" else (None, True)
+    output = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")(inputs, inputs, inputs, *arguments)[0]
+    return torch.autograd.grad(output.square().sum(), inputs)[0]
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_attention_repeats_itself_and_an_operator_that_cannot_is_no_error(world, kernel):
+    def attend_twice():
+        with tally.counting() as counted, trusted():
+            repeats = torch.equal(attention_gradient(kernel), attention_gradient(kernel))
+        values = torch.ones(2, device="sim")
+        values.put_(torch.zeros(2, dtype=torch.long, device="sim"), values.cumsum(0))
+        return repeats, counted.unrepeatable, cudnn_sdp_enabled()
+
+    assert call(world, attend_twice) == [(True, "", False)]
+
+
+def test_attention_is_left_alone_where_the_user_turns_determinism_off(world):
+    def attend_twice():
+        torch.use_deterministic_algorithms(False)
+        repeats = torch.equal(attention_gradient("flash"), attention_gradient("flash"))
+        return repeats, torch.are_deterministic_algorithms_enabled()
+
+    assert call(world, attend_twice) == [(False, False)]
+
+
+@pytest.mark.parametrize("differs_within", [False, True])
+def test_a_judge_that_varies_is_noticed_in_every_case_though_torch_warns_once(world, differs_within):
+    def differ():
+        with tally.counting():
+            with trusted():
+                gradient = attention_gradient("cudnn")
+                expect.same("it", gradient, -gradient if differs_within else gradient)
+            expect.same("it", gradient, -gradient)
+
+    for _ in range(2):
+        with pytest.raises(Inapplicable, match="does not repeat itself"):
+            call(world, differ)
+
+
+def test_pytorchs_fused_functional_optimizers_fail_no_core_clause_on_a_card():
+    with contextlib.closing(Worlds(suite_launcher(), SIM)) as worlds:
+        runner = ClauseRunner(worlds, Settings(impl="torch", placement=SIM))
+        outcome = runner.run(catalogue.CLAUSES["functional.isolation"], explain=False)
+        assert (outcome.failure, outcome.not_run) == (None, "")
+
+        strict = catalogue.CLAUSES["functional.validation"]
+        fused = [case for case in strict.pinned if case.keywords().get("fused")]
+        assert [case.algorithm for case in fused] == ["Adam", "AdamW", "Adagrad"]
+        for case in fused:
+            assert "same device" in runner.judge_for_its_own(strict, Trial(case, 1)).message
+            assert ClauseRunner(worlds, Settings(placement=SIM)).attempt(strict, Trial(case, 1)) is None
+
+
+def test_workers_on_the_cpu_see_no_card_and_later_ones_of_their_fork_server_do(world):
+    def seen():
+        return torch.accelerator.is_available(), torch.accelerator.device_count()
+
+    with contextlib.closing(World(suite_launcher())) as on_cpu:
+        assert call(on_cpu, seen) == [(False, 0)]
+    assert call(world, seen) == [(True, 2)]
+
+
+def test_an_implementation_may_need_a_card_to_be_imported_for_a_run_on_cards(tmp_path):
+    source = "import torch\nfrom reference import replicate\nassert torch.accelerator.is_available()"
+    settings = Settings(impl=str(write(tmp_path / "mine.py", source)), placement=SIM)
+    identity, _ = selection.choose(suite_launcher(), settings)
+    assert identity["parts"] == ["replicate"]
+
+
+def test_check_model_leaves_out_a_third_rank_that_has_no_card():
+    with pytest.warns(UserWarning, match="World size 3 was left out.*there are 2.*share_devices=True"):
+        check_model(
+            lambda: nn.Linear(2, 2),
+            lambda rank, step: torch.randn(2, 2),
+            lambda model, inputs: model(inputs).square().mean(),
+            nn.parallel.DistributedDataParallel,
+            steps=1,
+            device="sim",
+        )
 
 
 def test_ranks_that_spin_are_ended_by_the_timeout(world):

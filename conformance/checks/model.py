@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from operator import methodcaller
@@ -30,7 +30,7 @@ def check_model(
     build_batch: Callable[[int, int], Any],
     loss: Callable[[Any, Any], "Tensor"],
     wrap: Callable[[Any], Any],
-    world_size: int = 2,
+    world_size: int | None = None,
     steps: int = 3,
     device: str = "cpu",
     *,
@@ -50,6 +50,8 @@ def check_model(
     `compute_dtype` and `reduce_dtype` state a wrapper's lower precision. `backward(wrapped, loss)`,
     `gradient(parameter)` and `zero_grad(wrapped)` serve a wrapper that does these things its own way.
 
+    Without a `world_size` it checks 2 ranks and then 3, and warns if the second cannot be checked.
+
     Raises `AssertionError` with the first step, rank and tensor that differ, and `CannotRun` if it could not have
     failed, or cannot tell round-off from a fault. If plain DDP raises for the model, that is a `UsageError`.
     """
@@ -59,7 +61,8 @@ def check_model(
         own = {"backward": backward, "gradient": gradient, "zero_grad": zero_grad}
         _require_functions(**{name: function for name, function in own.items() if function is not None})
         dtypes = _dtype_name("compute_dtype", compute_dtype), _dtype_name("reduce_dtype", reduce_dtype)
-        require_count("world_size", world_size, 2)
+        if world_size is not None:
+            require_count("world_size", world_size, 2)
         require_count("steps", steps, 1)
         # The launcher's folder goes when this process ends, however it does.
         with TemporaryDirectory(dir=shared_launcher().folder) as folder:
@@ -67,9 +70,30 @@ def check_model(
             job = Job(
                 build_model, build_batch, loss, wrap, options, Path(folder), *dtypes, backward, gradient, zero_grad
             )
-            remarks = _Check(job, world_size, steps, device, share_devices, timeout).run()
-    for remark in remarks:
+            check = _Check(job, world_size or 2, steps, device, share_devices, timeout)
+            remarks = check.run()
+        if world_size is None:
+            remarks += _check_three_ranks(check)
+    for remark in dict.fromkeys(remarks):  # both sizes may give the same one
         warn(remark)
+
+
+def _check_three_ranks(passed: "_Check") -> list[str]:
+    """One size cannot tell the world size from a constant. The user did not ask for this one, and may not serve it."""
+    __tracebackhide__ = True
+    with TemporaryDirectory(dir=shared_launcher().folder) as folder:
+        job = replace(passed.job, folder=Path(folder), may_refuse=True)
+        try:
+            return replace(passed, job=job, world_size=3).run()
+        except Mismatch as mismatch:
+            mismatch.args = (f"{mismatch}\nThis is at world size 3, and 2 passes.",)
+            raise
+        except (CannotRun, UsageError) as error:
+            reason = str(error).partition("\n")[0]
+    return [
+        "World size 3 was left out, so a wrapper that divides by a fixed 2 would pass. "
+        f"With world_size=2 it is not tried. The reason: {reason}"
+    ]
 
 
 @dataclass

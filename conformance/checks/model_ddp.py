@@ -69,8 +69,10 @@ class DDPRun(UnderDDP):
         """Returns the parameters that DDP failed to average."""
         self.batch = self.draw_batch(number)
         batch, before = copy.deepcopy(self.batch), self._state()
+        # DDP is asked, because the options that decide this, and their defaults, vary with the version of torch.
+        syncs_buffers = bool(self.called.will_sync_module_buffers())
         self.differentiate(number)
-        step = Step(batch, before, self._state(), self.ignored)
+        step = Step(batch, before, self._state(), self.ignored, syncs_buffers)
         params = {name: param for name, param in self.model.named_parameters() if param.grad is not None}
         if not params:
             raise UsageError("the loss depends on no parameter of the model that it is given")

@@ -21,6 +21,7 @@ class Job:
     backward: Callable[[Any, Any], object] | None
     gradient: Callable[[Any], Any] | None
     zero_grad: Callable[[Any], object] | None
+    may_refuse: bool = False  # the user did not ask for this world size, so `wrap` need not take it
 
 
 @dataclass

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..compare.gathering import assign, by_plain_name, unflattened, whole
 from ..errors import CannotRun, UsageError
+from ..training.refusals import is_accident
 from .model_ddp import UnderDDP
 from .model_job import Comparison
 from .model_run import Run, restore
@@ -66,7 +67,12 @@ class Replay(Run):
 
 class WrappedRun(Replay):
     def wrap(self) -> None:
-        wrapped = self.job.wrap(self.model)
+        try:
+            wrapped = self.job.wrap(self.model)
+        except Exception as error:
+            if self.job.may_refuse and not is_accident(error):
+                raise CannotRun(f"the wrapper refuses it: {type(error).__name__}: {error}") from None
+            raise
         self.called = self.model if wrapped is None else wrapped
         # The wrapper may hold the model, be the model, or hold a copy of it.
         candidates = (*self.holder.modules(), self.model)

@@ -6,6 +6,7 @@ from torch import Tensor
 from ..compare import tolerance
 from .model_run import Run, cast_floats, dense_gradient, restore
 from .model_step import Step
+from .record import Stored
 
 
 class OracleRun(Run):
@@ -41,10 +42,18 @@ class OracleRun(Run):
         params = dict(self.model.named_parameters())
         self.model.zero_grad()
         restore(params, step.before.weights)
-        source = 0 if self.job.ddp_options.get("broadcast_buffers", True) else self.rank
-        restore(dict(self.model.named_buffers()), self.record.read(f"step {number}", source).before.buffers)
+        restore(dict(self.model.named_buffers()), self._buffers(number, step))
         self.draw_batch(number)  # for its effect on any state that it shares with the loss
         self.batch = cast_floats(self.record.read(f"step {number}").batch, torch.float64)
         self.differentiate(number)
         own = {name: dense_gradient(params[name]).contiguous() for name in step.gradients}
         return {name: gradient if name in step.ignored else self.mean(gradient) for name, gradient in own.items()}
+
+    def _buffers(self, number: int, step: Step) -> dict[str, Stored]:
+        """Those that this rank's forward started from under DDP."""
+        buffers = dict(step.before.buffers)
+        if step.syncs_buffers:
+            for name, stored in self.record.read(f"step {number}", 0).before.buffers.items():
+                if name not in step.ignored:
+                    buffers[name] = stored
+        return buffers

@@ -32,10 +32,14 @@ class Gradient:
 
 @dataclass
 class Step:
-    """One rank's step under DDP. `ignored` are the parameters that DDP was told not to average."""
+    """One rank's step under DDP. `ignored` are the parameters and buffers that DDP was told to leave alone.
+
+    With `syncs_buffers`, its forward starts from rank 0's other buffers.
+    """
 
     batch: Any
     before: State
     after: State
     ignored: set[str]
+    syncs_buffers: bool
     gradients: dict[str, Gradient] = field(default_factory=dict)

@@ -1,8 +1,8 @@
 """Carries to workers what the caller has replaced in its own modules, as `monkeypatch.setattr` does.
 
 A worker imports those modules anew, and would otherwise check other code than the caller sees. Sending a module by
-value would not do: `RANK = os.environ.get("RANK")` must be the worker's. So the caller's functions, classes and literals
-are compared with those of a fresh import. One that differs was replaced, unless two fresh imports differ in it too.
+value would not do: `RANK = os.environ.get("RANK")` must be the worker's. So the caller's functions, classes and
+literals are compared with a fresh import's. One that differs was replaced, unless two fresh imports differ in it too.
 """
 
 import dis

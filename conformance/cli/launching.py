@@ -20,10 +20,10 @@ def run(args: argparse.Namespace) -> int:
     if sign := torchrun.left_over():
         print(f"torchcert: running locally: torchrun's variables are set, but {sign}", file=sys.stderr)
     seconds = min(torchrun.JOIN_SECONDS, max(_LEAST_JOIN_SECONDS, 5 * (settings.timeout or math.inf)))
+    first_rank = rank if settings.only or size else None
     # First, so that it imports torch while this process does. A few clauses, or one rank, may need only one server.
-    with LocalLauncher(
-        WORKER_MODULES, first_rank=rank if settings.only or size else None, preload=settings.preload
-    ) as local:
+    hide_cards = settings.placement.device == "cpu"
+    with LocalLauncher(WORKER_MODULES, first_rank, settings.preload, hide_cards) as local:
         if size is None:
             return _perform(local, settings, size)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 ALGORITHMS = ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Rprop")
 WITH_STEP_PARAM = ALGORITHMS[:3]
 TAKE_SPARSE = ("SGD", "Adagrad")
+# PyTorch's functional forms of these keep `step` on the CPU, where a card's fused kernel cannot read it.
+FUSE_ONLY_ON_CPU = ("Adam", "AdamW", "Adagrad")
 # steady keeps its sign, gaps has some zeros, nan and inf strike one element once, late is zero until the last two steps
 DENSE = ("random", "steady", "alternating", "fading", "gaps", "zeros", "nan", "inf", "late")
 # Some rows; each of them twice; single elements; dense at every other step.
@@ -69,9 +71,19 @@ class Trajectory(Case):
     positional: bool = owned("functional.positional", False)
     in_ddp: str = owned("functional.in-ddp", "")  # with "one-bucket" or "many-buckets"
     ops: list[Op] = field(default_factory=list)
+    # The option `fused` where it is not core. Digests are made from the repr, and those on the CPU do not know of it.
+    fused_on_card: bool = owned("functional.validation", False, in_repr=False)
+
+    def suits(self, device_type: str) -> bool:
+        if device_type == "cpu":
+            return not self.fused_on_card
+        return not (self.algorithm in FUSE_ONLY_ON_CPU and self.options.get("fused"))
 
     def keywords(self) -> dict[str, Any]:
-        return dict(self.options) if self.lr is None else {"lr": self.lr, **self.options}
+        keywords = dict(self.options) if self.lr is None else {"lr": self.lr, **self.options}
+        if self.fused_on_card:
+            keywords["fused"] = True
+        return keywords
 
     def listed(self) -> list[int]:
         return [at for at, weight in enumerate(self.weights) if not weight.unlisted and not self.looked_up]

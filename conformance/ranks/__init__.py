@@ -1,4 +1,4 @@
-"""Runs functions on supervised worker processes. Only `worker` and `hardware` import torch."""
+"""Runs functions on supervised worker processes. Only `worker`, `hardware` and `determinism` import torch."""
 
 from .local import LocalLauncher, shared_launcher
 from .world import World, run_on_ranks

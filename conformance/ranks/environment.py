@@ -16,6 +16,9 @@ _IMPOSED = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check initialises CUDA, which a fork cannot inherit
 }
 
+# A process that has these before it first uses CUDA or ROCm finds no card.
+NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
 
 def inherited() -> dict[str, str]:
     """What a fork server that was started now would get."""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import UsageError
+from . import determinism, environment
 from .launcher import Placement, Rendezvous
 
 _device = torch.device("cpu")
@@ -86,18 +87,33 @@ def take_place(placement: Placement, variables: dict[str, str]) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(1)
     if placement.device == "cpu":
+        if not placement.sees_cards:
+            _hide_cards()
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if placement.shared:
         # NCCL refuses two ranks on one card of one host, so each rank poses as a host of its own.
         os.environ.update(NCCL_HOSTID=f"torchcert-{rank}", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+        os.environ["NCCL_NET"] = "Socket"  # a cluster's own transport may not connect a machine to itself
     _device = torch.device(placement.device, local_rank % torch.accelerator.device_count())
     torch.accelerator.set_device_index(_device.index)
     # Tolerances assume that equal inputs give equal local results, in the precision that the dtype says.
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    determinism.request(placement.device)
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = False
+
+
+def _hide_cards() -> None:
+    """Torch starts an accelerator that it finds, even for a step of Adam on the CPU.
+
+    This is for the worker alone, since its fork server may serve a later call that asks for cards.
+    """
+    os.environ.update(environment.NO_CARDS)
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None and accelerator.type != "cuda":  # the others have no variable in common
+        module = torch.get_device_module(accelerator)
+        module.is_available = lambda: False
+        module.device_count = lambda: 0
 
 
 def keep_group() -> None:
@@ -125,11 +141,21 @@ def join(placement: Placement, meeting: Rendezvous, rank: int, size: int) -> Non
     else:
         store = dist.PrefixStore(meeting.name, dist.TCPStore(*meeting.store, is_master=False))
     backend = placement.backend or dist.Backend.default_device_backend_map[placement.device]
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+    device_id = _device if _guesses_its_card(backend) else None
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER, device_id=device_id)
     # The first collective connects the ranks. If that fails, it must not look like the implementation's fault.
     probe = torch.ones(1, device=_device)
     dist.all_reduce(probe)
     probe.item()
+
+
+def _guesses_its_card(backend: str) -> bool:
+    """From torch 2.15, NCCL connects at once, on a card that it infers from the rank. Shared cards defeat that.
+
+    Elsewhere the first tensor decides, and a `device_id` only does harm: see `_subgroup`.
+    """
+    major, minor = torch.__version__.split(".")[:2]
+    return backend.startswith("nccl") and (int(major), int(minor)) >= (2, 15)
 
 
 def subgroup(ranks: tuple[int, ...], backend: str | None = None) -> Any:
@@ -139,7 +165,17 @@ def subgroup(ranks: tuple[int, ...], backend: str | None = None) -> Any:
 
 @cache
 def _subgroup(ranks: tuple[int, ...], backend: str | None) -> Any:
-    return dist.new_group(list(ranks), timeout=_NEVER, backend=backend)
+    world: Any = dist.group.WORLD
+    card = world.bound_device_id
+    if card is None or backend is None:
+        return dist.new_group(list(ranks), timeout=_NEVER, backend=backend)
+    # With a card bound, the ranks outside a new group split NCCL's communicator. They would wait for ever for the
+    # ranks inside, which set up another backend.
+    world.bound_device_id = None
+    try:
+        return dist.new_group(list(ranks), timeout=_NEVER, backend=backend)
+    finally:
+        world.bound_device_id = card
 
 
 @cache

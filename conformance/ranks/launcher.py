@@ -8,11 +8,15 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a run computes. `backend` None is the device's usual one. With `shared`, ranks may share a card."""
+    """Where a run computes. `backend` None is the device's usual one. With `shared`, ranks may share a card.
+
+    Workers on the CPU find no card, unless they serve a run on cards and so have `sees_cards`.
+    """
 
     device: str = "cpu"
     backend: str | None = None
     shared: bool = False
+    sees_cards: bool = False
 
 
 @dataclass(frozen=True)

@@ -39,11 +39,20 @@ class LocalLauncher:
 
     With `first_rank`, only that rank's server imports torch at once. The other waits until a worker is asked of it.
     Both import as this process would. They also import `modules`, which are ours, and `preload`, which are the user's.
+    With `hide_cards`, neither those nor any worker can find a GPU.
     """
 
-    def __init__(self, modules: Sequence[str] = (), first_rank: int | None = None, preload: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        modules: Sequence[str] = (),
+        first_rank: int | None = None,
+        preload: Sequence[str] = (),
+        hide_cards: bool = False,
+    ) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="torchcert-"))
         self.environment = environment.inherited()
+        if hide_cards:
+            self.environment |= environment.NO_CARDS
         self.imports = _imports(modules, preload)
         loaded = {"loaded": locations.of_loaded_modules()}
         (self.folder / "imports.json").write_text(json.dumps(self.imports | loaded))

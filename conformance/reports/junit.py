@@ -11,6 +11,7 @@ _COUNTS = ("cases", "inapplicable", "compared", "rewritten", "refused")
 def render(certificate: Certificate) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name=f"torchcert {certificate['implementation']['name']}")
+    suite.set("time", str(certificate["seconds"]))
     for clause in certificate["clauses"]:
         case = SubElement(suite, "testcase", classname=clause["part"], name=clause["id"], time=str(clause["seconds"]))
         properties = SubElement(case, "properties")

@@ -8,7 +8,7 @@ from .. import catalogue, implementation
 from ..clause import Clause
 from ..errors import RankFailed, UsageError
 from ..ranks import World
-from ..ranks.launcher import Launcher
+from ..ranks.launcher import Launcher, Placement
 from .settings import USUAL_TIMEOUT, Settings
 
 
@@ -34,8 +34,9 @@ def require_device(launcher: Launcher, settings: Settings) -> None:
 def _identify(launcher: Launcher, settings: Settings, ranks: int) -> dict[str, Any]:
     """Load the implementation in workers, and return its identity."""
     seconds = min(120, max(20, 5 * (settings.timeout or USUAL_TIMEOUT)))
+    placement = Placement(sees_cards=settings.placement.device != "cpu")  # its import may look for a card
     try:
-        with contextlib.closing(World(launcher)) as world:
+        with contextlib.closing(World(launcher, placement)) as world:
             found = world.run(partial(implementation.identify, settings.impl, settings.folder), ranks, seconds)
     except UsageError as error:
         raise UsageError(f"cannot use the implementation {settings.impl}: {error}") from None

@@ -34,7 +34,8 @@ def trials(
             ]
         return sorted(found, key=lambda trial: trial.world_size)
 
-    yield from ((trial, True) for trial in spread(enumerate(clause.pinned), settings.profile != "quick"))
+    pinned = [case for case in clause.pinned if case.suits(settings.placement.device)]
+    yield from ((trial, True) for trial in spread(enumerate(pinned), settings.profile != "quick"))
     numbered = enumerate(generated(clause.id))
     while batch := list(itertools.islice(numbered, _BATCH)):
         yield from ((trial, False) for trial in spread(batch, at_all_sizes=False))

@@ -62,8 +62,10 @@ void run_on_host(const OperatorHandle& op, DispatchKeySet keys, Stack* stack, bo
     IValue& value = arguments[index];
     const bool writes = formals[index].alias_info() && formals[index].alias_info()->isWrite();
     const bool are_indices = value.isOptionalTensorList();
+    // A fused optimizer reads its lists in the card's memory, even that of the step counts.
+    const bool takes_scalar = !writes && !(value.isTensorList() && op.schema().name().starts_with("aten::_fused_"));
     map_tensors(value, [&](const at::Tensor& tensor) {
-      const bool excused = may_mix || (tensor.is_cpu() && (are_indices || (tensor.dim() == 0 && !writes)));
+      const bool excused = may_mix || (tensor.is_cpu() && (are_indices || (tensor.dim() == 0 && takes_scalar)));
       TORCH_CHECK(excused || tensor.device() == device, "Expected all tensors to be on the same device, but ",
                   op.schema().name(), " found at least two devices, ", device, " and ", tensor.device());
       if (writes && !tensor.is_cpu()) written.push_back(tensor);
@@ -123,6 +125,8 @@ extern "C" {
 void sim_start(int cards) { sim::start(cards); }
 
 void sim_fail_later() { sim::failed = true; }
+
+void sim_warn_of_variation() { TORCH_WARN_ONCE("A simulated kernel is non-deterministic."); }
 
 void sim_register(const char* op, const char* overload, const char* key, const char* kernel) {
   // The handle would take the kernel away again, so it is never destroyed.

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...clause import clause
 from ...subject import Subject
-from ..cases import ALGORITHMS, WITH_STEP_PARAM, Trajectory, Weight
+from ..cases import ALGORITHMS, FUSE_ONLY_ON_CPU, WITH_STEP_PARAM, Trajectory, Weight
 from ..judge import play
 from ..operations import BuildInvalid, BuildValid, Steps, invalid_options, numeric_defaults
 from .core import busy
@@ -81,6 +81,7 @@ def complex_parameters(subject: Subject, case: Trajectory) -> None:
     ),
     *busy("Rprop", lr_shape=(1,)),
     *busy(lr_shape=(), ops=[BuildInvalid()]),
+    *busy(*FUSE_ONLY_ON_CPU, fused_on_card=True, beside="reused"),
 )
 def validation(subject: Subject, case: Trajectory) -> None:
     """Refuses the values that `torch.optim` refuses, and takes those that it takes."""

@@ -16,6 +16,11 @@ def fail_later():
     _library.sim_fail_later()
 
 
+def warn_of_variation():
+    """Act as a kernel whose results vary, and which says so only once in a process."""
+    _library.sim_warn_of_variation()
+
+
 def register(operator, key, kernel):
     name, _, overload = operator.partition(".")
     _library.sim_register(*(text.encode() for text in (name, overload, key, kernel)))

@@ -2,7 +2,7 @@
 
 import torch
 
-from . import card_only, native
+from . import attention, card_only, native
 
 # Every operator with a kernel for the CPU gets `compute`, but for these.
 _DENSE = {
@@ -30,5 +30,5 @@ def install():
         for operator, kernel in kernels.items():
             if layout or operator.removeprefix("aten::") not in card_only.KERNELS:
                 native.register(operator, f"{layout}PrivateUse1", kernel)
-    for name, kernel in card_only.KERNELS.items():
+    for name, kernel in (card_only.KERNELS | attention.KERNELS).items():
         _aten.impl(name, kernel, "PrivateUse1")
