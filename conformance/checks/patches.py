@@ -77,7 +77,7 @@ def _differs(place: Place, value: Any, fresh: Outline) -> bool:
 
 def _own_state(values: dict[Place, Any]) -> set[Place]:
     """A private variable that the module itself rebinds is about this process, as a flag for "set up" is."""
-    found = set()
+    found: set[Place] = set()
     for place, value in values.items():
         for instruction in dis.get_instructions(value) if type(value) is FunctionType else ():
             if instruction.opname == "STORE_GLOBAL" and instruction.argval.startswith("_"):

@@ -48,10 +48,12 @@ def _unbroken(subject: Subject, case: Recovery) -> Unbroken | None:
         driver = first_driver(subject, job)
         driver.run([Moment(1, 1, Steps())])
     except Exception:
-        return tally.missed(CLAUSE, left_to="trainer.mixed")
+        tally.missed(CLAUSE, left_to="trainer.mixed")
+        return None
     done = _lower_the_scale(driver, done=1)
     if done is None:
-        return tally.missed(CLAUSE, left_to="trainer.overflow")
+        tally.missed(CLAUSE, left_to="trainer.overflow")
+        return None
     if case.resumed:
         driver.run([*(Moment(done + step, 1, Steps()) for step in range(1, _STEPS_BEFORE_THE_SAVE + 1)), Save()])
         done += _STEPS_BEFORE_THE_SAVE
