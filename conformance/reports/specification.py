@@ -49,8 +49,9 @@ strict.""",
 `make_trainer(model, recipe)`, which returns a trainer. [Its page](trainer.md) has the methods and the recipe.
 
 The judge is plain PyTorch in one process, on the whole batch. `NotImplementedError` from `make_trainer` says that a
-feature is not offered, which fails the clause that owns the feature and no other. A checkpoint is refused by any
-exception from `load` on all ranks.""",
+feature is not offered, which fails the clause that owns the feature and no other. A checkpoint is refused by an
+exception from `load` on all ranks, where a sound one of the same world size loads. `NameError`, `AttributeError`,
+`TypeError` and `ImportError` are accidents there, and no refusals.""",
 }
 _NOT_REQUIRED = """\
 ## Not required
