@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor as ShardedTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _HOOK_KINDS = ("step", "state_dict", "load_state_dict")
@@ -20,7 +21,7 @@ def create_hook_tables(optimizer: torch.optim.Optimizer) -> None:
 
 
 def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
-    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
 
 
 def ddp_ignore_list(module: nn.Module) -> Iterable[str]:
@@ -36,8 +37,29 @@ def put_parameter(module: nn.Module, name: str, value: torch.Tensor) -> None:
     module._parameters[name] = value  # type: ignore[assignment]
 
 
+def buffer_tables(module: nn.Module) -> tuple[dict[str, torch.Tensor | None], set[str]]:
+    """A module's own buffers, also those that are None, and the names of those that `state_dict()` leaves out."""
+    return module._buffers, module._non_persistent_buffers_set
+
+
+def inner_schedulers(scheduler: Any) -> Iterable[Any]:
+    """Those that a `SequentialLR` or a `ChainedScheduler` is made of."""
+    return getattr(scheduler, "_schedulers", ())
+
+
+def inner_scheduler_states(state: dict[str, Any]) -> list[Any]:
+    return state.get("_schedulers", [])
+
+
 def waited(tensor: torch.Tensor) -> torch.Tensor:
     """The result of a collective that may still be under way."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    if isinstance(tensor, AsyncCollectiveTensor):
+        return tensor.wait()
+    return tensor
+
+
+def remove_reducer_hooks(ddp: DistributedDataParallel) -> None:
+    """At once, and not whenever the garbage collector finds it."""
+    ddp._remove_autograd_hooks()

@@ -24,25 +24,39 @@ def map_tensors(function: Callable[[Any], Any], value: Any, leaves: Any = Tensor
     if isinstance(value, Mapping):
         return type(value)({key: mapped(item) for key, item in value.items()})  # type: ignore[call-arg]
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(map(mapped, value))  # named tuples have `_make`
-    changed = {name: new for name, item in _attributes(value).items() if (new := mapped(item)) is not item}
-    result = copy.copy(value) if changed else value
-    for name, item in changed.items():
-        object.__setattr__(result, name, item)  # a dataclass may be frozen
+        rebuild = getattr(value, "_make", type(value))  # named tuples have `_make`
+        return rebuild(map(mapped, value))
+    return _map_attributes(mapped, value)
+
+
+def _map_attributes(function: Callable[[Any], Any], value: Any) -> Any:
+    """The object is copied only if one of its attributes changes."""
+    result = value
+    for name, old in _attributes(value).items():
+        new = function(old)
+        if new is old:
+            continue
+        if result is value:
+            result = copy.copy(value)
+        object.__setattr__(result, name, new)  # a dataclass may be frozen
     return result
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Of a dataclass, all. Of another object, those that are plainly data, since it may refer to anything."""
+    """All fields of a dataclass. Another object may refer to anything, so it is entered only if it holds a tensor."""
     if isinstance(value, type | nn.Module):
         return {}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    attributes = getattr(value, "__dict__", {})
-    return dict(attributes) if any(map(_holds_tensor, attributes.values())) else {}
+    attributes = dict(getattr(value, "__dict__", {}))
+    if _holds_tensor(attributes):
+        return attributes
+    return {}
 
 
 def _holds_tensor(value: Any) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, Mapping):
+        return any(map(_holds_tensor, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensor, value))
     return isinstance(value, Tensor)

@@ -15,15 +15,13 @@ class LocalShards:
     """
 
     def __init__(self, module: nn.Module, skip: Container[Tensor]) -> None:
-        self._places = [
-            (owner, name, parameter)
-            for owner in module.modules()
-            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
-            if isinstance(parameter, DTensor) and parameter not in skip
-        ]
-        self._shards = {
-            whole: nn.Parameter(whole.to_local().detach(), whole.requires_grad) for _, _, whole in self._places
-        }
+        self._places: list[tuple[nn.Module, str, DTensor]] = []
+        self._shards: dict[DTensor, nn.Parameter] = {}
+        for owner in module.modules():
+            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+                if isinstance(parameter, DTensor) and parameter not in skip:
+                    self._places.append((owner, name, parameter))
+                    self._shards[parameter] = nn.Parameter(parameter.to_local().detach(), parameter.requires_grad)
         self.show_local()
 
     def show_local(self) -> None:

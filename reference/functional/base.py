@@ -1,7 +1,7 @@
 """What the eight algorithms share: options, gradients as arguments, and state by parameter."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -31,7 +31,8 @@ class FunctionalOptimizer:
         if not self._params and not self._allow_empty_param_list:
             raise ValueError("params is empty: pass parameters, or _allow_empty_param_list=True to use step_param")
         self.state: dict[Tensor, State] = defaultdict(dict)
-        if isinstance(lr := vars(self)["lr"], Tensor):
+        lr = vars(self)["lr"]
+        if isinstance(lr, Tensor):
             self.require("lr", lr.numel() == 1, "a single number")
             vars(self)["lr"] = lr.view(())  # or it would not broadcast to a parameter without dimensions
         for option in self.non_negative:
@@ -47,8 +48,9 @@ class FunctionalOptimizer:
         if not holds:
             raise ValueError(f"{type(self).__name__} needs {option} to be {valid}, and got {getattr(self, option)!r}")
 
-    def step(self, gradients: Sequence[Tensor | None]) -> None:
+    def step(self, gradients: Iterable[Tensor | None]) -> None:
         """Update each of `params` by the gradient at its position. None skips it."""
+        gradients = list(gradients)
         if len(gradients) != len(self._params):
             raise ValueError(
                 f"got {len(gradients)} gradients for {len(self._params)} parameters: pass None for those to skip"
@@ -66,20 +68,26 @@ class FunctionalOptimizer:
     @torch.no_grad()
     def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         present = [(param, grad) for param, grad in pairs if grad is not None]
-        if any(grad.is_sparse for _, grad in present) and (not self.takes_sparse or vars(self)["weight_decay"]):
+        has_sparse = any(grad.is_sparse for _, grad in present)
+        if has_sparse and (not self.takes_sparse or vars(self)["weight_decay"]):
             raise RuntimeError("only SGD and Adagrad take sparse gradients, without weight_decay: pass grad.to_dense()")
         for param, grad in present:
             state = self.state[param]
             state["step"] = state.get("step", 0) + 1
-            self.update(_as_real(param), _as_real(-grad if getattr(self, "maximize") else grad), state)  # noqa: B009
+            if vars(self)["maximize"]:
+                grad = -grad
+            self.update(_as_real(param), _as_real(grad), state)
 
 
 def _as_real(tensor: Tensor) -> Tensor:
     """A complex number is optimized as two real ones."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
 
 
 def buffer(state: State, key: str, like: Tensor, start: float = 0.0) -> Tensor:
+    """`state[key]`, which the first call creates."""
     if key not in state:
         state[key] = torch.full_like(like, float(start))
     return state[key]
@@ -87,7 +95,9 @@ def buffer(state: State, key: str, like: Tensor, start: float = 0.0) -> Tensor:
 
 def with_decay(grad: Tensor, param: Tensor, weight_decay: float) -> Tensor:
     """The gradient of the loss plus an L2 penalty."""
-    return grad.add(param, alpha=weight_decay) if weight_decay else grad
+    if weight_decay:
+        return grad.add(param, alpha=weight_decay)
+    return grad
 
 
 def average_square(average: Tensor, value: Tensor, decay: float) -> Tensor:

@@ -8,13 +8,17 @@ _REMEDY = "pass what state_dict() returned"
 
 
 def require_mapping(what: str, value: object) -> None:
-    if not isinstance(value, Mapping):
-        remedy = "read the file with torch.load() first" if isinstance(value, str | os.PathLike) else _REMEDY
-        raise TypeError(f"{what} must be a dict, not a {type(value).__name__}: {remedy}")
+    if isinstance(value, Mapping):
+        return
+    remedy = _REMEDY
+    if isinstance(value, str | os.PathLike):
+        remedy = "read the file with torch.load() first"
+    raise TypeError(f"{what} must be a dict, not a {type(value).__name__}: {remedy}")
 
 
 def require_shape(checkpoint: Mapping[str, Any]) -> None:
-    if lacking := {"state", "param_groups"} - checkpoint.keys():
+    lacking = {"state", "param_groups"} - checkpoint.keys()
+    if lacking:
         raise ValueError(f"the checkpoint lacks {sorted(lacking)}: {_REMEDY}")
     require_mapping("the checkpoint's 'state'", checkpoint["state"])
     for name, state in checkpoint["state"].items():

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .names import parameters_of
+
 
 class _FirstValues(dict[str, Any]):
     """A parameter's state that remembers what each entry was created as."""
@@ -22,13 +24,19 @@ class _FirstValues(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key not in self:
-            self.first[key] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+            self.first[key] = _copy_of(value)
         super().__setitem__(key, value)
+
+
+def _copy_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return copy.deepcopy(value)
 
 
 @torch.no_grad()
 def create_missing_state(optimizer: Optimizer) -> None:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     lacking = [parameter for parameter in parameters if parameter.requires_grad and not optimizer.state.get(parameter)]
     recorders = {parameter: _FirstValues() for parameter in lacking}
     optimizer.state.update(recorders)

@@ -1,6 +1,5 @@
 """Loads a name-keyed checkpoint in two passes: plan and validate every write, then carry them out."""
 
-import copy
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -13,8 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._torch_private import ShardedTensor, tree_map_only
+from ..portable import copy_data
+from . import packing
 from .checkpoint_shape import require_shape
-from .names import Group, Names
+from .names import Group, Names, parameters_of
 
 # Schedulers add these to a group, so either side may have them alone.
 SCHEDULER_OPTIONS = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
@@ -30,6 +31,7 @@ class _Plan:
 
 def load(optimizer: Optimizer, names: Names, checkpoint: dict[str, Any]) -> None:
     require_shape(checkpoint)
+    checkpoint = packing.unpack(checkpoint, optimizer, names)
     plan = _Plan()
     _plan_states(plan, optimizer, names, checkpoint["state"])
     _plan_groups(plan, optimizer, names, checkpoint["param_groups"])
@@ -50,7 +52,7 @@ def load(optimizer: Optimizer, names: Names, checkpoint: dict[str, Any]) -> None
 def _plan_states(plan: _Plan, optimizer: Optimizer, names: Names, states: dict[str, dict[str, Any]]) -> None:
     if any(states.values()) and not any(optimizer.state.values()):
         raise ValueError("this optimizer has no state to load into yet: call init_state() first")
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    trained = set(map(id, parameters_of(optimizer)))
     for name, saved in states.items():
         parameter = names.parameters.get(name)
         if id(parameter) not in trained:
@@ -58,7 +60,9 @@ def _plan_states(plan: _Plan, optimizer: Optimizer, names: Names, states: dict[s
             continue
         live = optimizer.state.get(parameter, {})  # type: ignore[arg-type]
         if saved.keys() != live.keys():
-            remedy = "build it as the saved one was built" if live else "unfreeze the parameter and call init_state()"
+            remedy = "build it as the saved one was built"
+            if not live:
+                remedy = "unfreeze the parameter and call init_state()"
             raise ValueError(f"{name!r} has state {list(saved)} in the checkpoint, {list(live)} here: {remedy}")
         for key, value in saved.items():
             if isinstance(live[key], Tensor):
@@ -69,7 +73,7 @@ def _plan_states(plan: _Plan, optimizer: Optimizer, names: Names, states: dict[s
 
 def _copy_beside(parameter: Any, value: Any) -> Any:
     """Tensors within a list or a dict have no live one to be written to, so they go where the parameter is."""
-    return tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), copy.deepcopy(value))
+    return tree_map_only(Tensor, lambda tensor: tensor.to(parameter.device), copy_data(value))
 
 
 def _plan_tensor(plan: _Plan, live: Tensor, saved: Any, name: str, key: str) -> None:
@@ -98,8 +102,8 @@ def _plan_tensor(plan: _Plan, live: Tensor, saved: Any, name: str, key: str) -> 
 def _converts(saved: torch.dtype, live: torch.dtype) -> bool:
     """Whether a copy keeps the meaning. Bytes are a quantised optimizer's codes, while wider integers are counts."""
     if live.is_floating_point or live.is_complex:
-        codes = not saved.is_floating_point and saved.itemsize == 1
-        return not codes and (live.is_complex or not saved.is_complex)
+        are_codes = not saved.is_floating_point and saved.itemsize == 1
+        return not are_codes and (live.is_complex or not saved.is_complex)
     return saved == live or (min(saved.itemsize, live.itemsize) > 1 and not saved.is_complex)
 
 
@@ -124,7 +128,9 @@ def _shards(tensor: ShardedTensor) -> list[Any]:
 def _local_pieces(tensor: Tensor) -> list[Tensor]:
     if isinstance(tensor, ShardedTensor):
         return [shard.tensor for shard in _shards(tensor)]
-    return [tensor.to_local() if isinstance(tensor, DTensor) else tensor]
+    if isinstance(tensor, DTensor):
+        return [tensor.to_local()]
+    return [tensor]
 
 
 def _plan_groups(plan: _Plan, optimizer: Optimizer, names: Names, groups: Iterable[Group]) -> None:
@@ -144,14 +150,16 @@ def _plan_groups(plan: _Plan, optimizer: Optimizer, names: Names, groups: Iterab
                 f"{_describe(saved)} has options {sorted(saved.keys() - live.keys())} only in the checkpoint, "
                 f"{sorted(live.keys() - saved.keys())} only here: build the optimizer as the saved one was built"
             )
-        plan.assignments += [(live, key, _option(saved[key], live.get(key))) for key in saved if key != "params"]
+        for key, value in saved.items():
+            if key != "params":
+                plan.assignments.append((live, key, _option(value, live.get(key))))
 
 
 def _option(saved: Any, live: Any) -> Any:
     # Never in place: groups may share one tensor `lr`, yet have been saved with different values.
     if isinstance(saved, Tensor) and isinstance(live, Tensor):
         return saved.to(live.device, copy=True)
-    return copy.deepcopy(saved)
+    return copy_data(saved)
 
 
 def _describe(group: Group) -> str:

@@ -4,8 +4,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
+
+from ..arguments import refuse_used_generator
 
 Group = dict[str, Any]
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Those of all groups, in order."""
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 class Names:
@@ -28,11 +39,18 @@ class Names:
 
     def identity(self, names: Iterable[str]) -> frozenset[str]:
         """What identifies a group of these names, whichever alias each of them is."""
-        return frozenset(self.first[self.parameters[name]] if name in self.parameters else name for name in names)
+        first_names = set()
+        for name in names:
+            if name in self.parameters:
+                name = self.by_id[id(self.parameters[name])]
+            first_names.add(name)
+        return frozenset(first_names)
 
     def checked_groups(self, groups: Iterable[Any], existing: Iterable[Group]) -> list[Group]:
         """Copies of the groups with `params` as a list, so that a refusal leaves the caller's dicts alone."""
-        taken = {parameter for group in existing for parameter in group["params"]}
+        taken: set[Tensor] = set()
+        for group in existing:
+            taken.update(group["params"])
         checked = []
         for group in groups:
             members = self._members(group)
@@ -48,7 +66,11 @@ class Names:
             raise AssertionError(f"a group must be a dict, not a {type(group).__name__}: pass {{'params': [...]}}")
         if "params" not in group:
             raise AssertionError(f"a group needs the key 'params', and this one has only {list(group)}")
-        members = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        members = group["params"]
+        refuse_used_generator("a group's 'params'", members)
+        if isinstance(members, Tensor):
+            members = [members]
+        members = list(members)
         for member in members:
             if not isinstance(member, Tensor):
                 raise TypeError(f"a group's 'params' must hold tensors, not a {type(member).__name__}")
@@ -61,12 +83,20 @@ class Names:
 
 
 def _pairs(given: Any) -> Iterator[tuple[str, Tensor]]:
-    """A bare parameter of two rows would unpack as a pair."""
-    pairs = given.items() if isinstance(given, Mapping) else given if isinstance(given, Iterable) else [given]
-    for pair in pairs:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], Tensor)):
-            found = type(pair[-1] if isinstance(pair, tuple | list) and pair else pair).__name__
-            raise TypeError(
-                f"named_parameters must pair names with tensors, and holds a {found}: pass model.named_parameters()"
-            )
+    if isinstance(given, Mapping):
+        given = given.items()
+    if not isinstance(given, Iterable):
+        raise _no_pair(given)
+    for pair in given:
+        if not isinstance(pair, tuple | list) or not pair:  # a bare parameter of two rows would unpack as a pair
+            raise _no_pair(pair)
+        if len(pair) != 2 or not isinstance(pair[1], Tensor):
+            raise _no_pair(pair[-1])
         yield pair[0], pair[1]
+
+
+def _no_pair(found: object) -> TypeError:
+    return TypeError(
+        f"named_parameters must pair names with tensors, and holds a {type(found).__name__}: "
+        "pass model.named_parameters()"
+    )

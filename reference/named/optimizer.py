@@ -1,6 +1,5 @@
 """`NamedOptimizer`: the `torch.optim.Optimizer` protocol over a wrapped optimizer."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -8,18 +7,48 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch_private
-from . import fsdp
+from ..portable import copy_data
+from . import fsdp, packing
 from .checkpoint_shape import require_mapping
 from .initial_state import create_missing_state
 from .loading import load
 from .names import Group, Names
+from .own_state import refuse_state_of_its_own
 
 
 class NamedOptimizer(Optimizer):
-    """Wraps `optimizer_class(parameters or groups, *args, **kwargs)` and keys its checkpoints by parameter name.
+    """An optimizer whose checkpoints are keyed by parameter name, and not by position.
 
-    `state`, `param_groups` and `defaults` are the wrapped optimizer's own objects, so they cannot go stale.
-    Pass the model as `module` if it is a `FullyShardedDataParallel`, whose parameters have lost the model's names.
+    It wraps `optimizer_class(parameters or groups, *args, **kwargs)` and steps exactly as that does. `state`,
+    `param_groups` and `defaults` are the wrapped optimizer's own objects, so they cannot go stale.
+
+    Args:
+        named_parameters: Names and parameters, as a mapping or as pairs. A tied parameter may have several names.
+        optimizer_class: A `torch.optim` class, or a function that builds an optimizer.
+        param_groups: Groups as for `torch.optim`, with tensors in `params`. None trains all named parameters.
+        module: The model, if it is a `FullyShardedDataParallel`, whose parameters have lost the model's names.
+        *args: Passed on to `optimizer_class`.
+        **kwargs: Passed on to `optimizer_class`.
+
+    Raises:
+        AssertionError: If a group is no dict, or has no `params`.
+        TypeError: If something else than a tensor is given as a parameter.
+        ValueError: If two parameters have one name, a parameter has no name or is in two groups, or `params` is a
+            generator that has been used up.
+
+    Examples:
+        >>> import torch, reference
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = reference.NamedOptimizer(model.named_parameters(), torch.optim.Adam, lr=0.1)
+        >>> model(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> sorted(optimizer.state_dict()["state"])
+        ['bias', 'weight']
+        >>> resumed = reference.NamedOptimizer(model.named_parameters(), torch.optim.Adam)
+        >>> resumed.init_state()
+        >>> resumed.load_state_dict(optimizer.state_dict())
+        >>> resumed.param_groups[0]["lr"]
+        0.1
     """
 
     def __init__(
@@ -33,7 +62,9 @@ class NamedOptimizer(Optimizer):
     ) -> None:
         # The base constructor is skipped: it would build a second set of groups and run global step hooks twice.
         names = Names(named_parameters)
-        trained = list(names.first) if param_groups is None else names.checked_groups(param_groups, existing=[])
+        trained: list[Any] = list(names.first)
+        if param_groups is not None:
+            trained = names.checked_groups(param_groups, existing=[])
         self.__setstate__({"_names": names, "_wrapped": optimizer_class(trained, *args, **kwargs), "module": module})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,6 +79,7 @@ class NamedOptimizer(Optimizer):
 
     @property
     def named_parameters(self) -> dict[str, Tensor]:
+        """Every name that was given, with its parameter."""
         return self._names.parameters
 
     @property
@@ -63,7 +95,15 @@ class NamedOptimizer(Optimizer):
         return self._wrapped.defaults
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Step the wrapped optimizer, with a closure if one is given, and return what it returns."""
+        """Step the wrapped optimizer.
+
+        Args:
+            *args: Passed on, such as a closure.
+            **kwargs: Passed on.
+
+        Returns:
+            What the wrapped optimizer returns, which is usually the closure's value.
+        """
         args = (self, *args)  # hooks see the call as torch.optim shows it
         for hook in _torch_private.hooks(self, "step_pre"):
             args, kwargs = hook(self, args, kwargs) or (args, kwargs)
@@ -73,10 +113,15 @@ class NamedOptimizer(Optimizer):
         return result
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients of the trained parameters, or with `set_to_none=False` fill them with zeros."""
         self._wrapped.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Train further named parameters. A refused group changes nothing."""
+        """Train further named parameters.
+
+        Args:
+            param_group: A group as for the constructor, which also lists the errors. A refused one changes nothing.
+        """
         (group,) = self._names.checked_groups([param_group], existing=self.param_groups)
         self._wrapped.add_param_group(group)
 
@@ -88,16 +133,32 @@ class NamedOptimizer(Optimizer):
         create_missing_state(self._wrapped)
 
     def state_dict(self) -> dict[str, Any]:
-        """State by name, and groups with their sorted names. State tensors are the live ones, not copies."""
+        """Make a checkpoint that `torch.load(weights_only=True)` can read back.
+
+        Returns:
+            `state` by name, and `param_groups` with their sorted names. State tensors are the live ones, not copies.
+
+        Raises:
+            TypeError: If an option or the state holds an object that could not be restored.
+            ValueError: If the wrapped optimizer has state that belongs to no named parameter or group.
+        """
         for hook in _torch_private.hooks(self, "state_dict_pre"):
             hook(self)
-        checkpoint = fsdp.save(self.module, self._wrapped) if fsdp.manages(self.module) else self._by_name()
+        refuse_state_of_its_own(self._wrapped)
+        checkpoint = packing.pack(self._by_name(), self._wrapped, self._names)
         return self._through_hooks("state_dict_post", checkpoint)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Write a checkpoint into the existing state, in place. All is validated before anything is written.
 
-        What the checkpoint lacks is kept. What it holds for unknown names or groups draws a warning.
+        Args:
+            state_dict: What `state_dict()` returned. What it lacks is kept. What it holds for unknown names or groups
+                draws a warning.
+
+        Raises:
+            AssertionError: If it has something else where the state here has a tensor.
+            TypeError: If it is not laid out as a checkpoint.
+            ValueError: If there is no state to load into, or if keys, shapes, shards or functions differ.
         """
         require_mapping("the checkpoint", state_dict)
         checkpoint = self._through_hooks("load_state_dict_pre", dict(state_dict))
@@ -108,6 +169,8 @@ class NamedOptimizer(Optimizer):
             hook(self)
 
     def _by_name(self) -> dict[str, Any]:
+        if fsdp.manages(self.module):
+            return fsdp.save(self.module, self._wrapped)
         names = self._names.by_id
         try:
             states = {names[id(parameter)]: {**state} for parameter, state in self.state.items() if state}
@@ -119,10 +182,18 @@ class NamedOptimizer(Optimizer):
         return {"state": states, "param_groups": [self._saved(group) for group in self.param_groups]}
 
     def _saved(self, group: Group) -> Group:
-        return copy.deepcopy({**group, "params": []}) | {"params": self._names.of(group)}
+        saved = copy_data({**group, "params": []})
+        saved["params"] = self._names.of(group)
+        return saved
 
     def _through_hooks(self, kind: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
         for hook in _torch_private.hooks(self, kind):
             replacement = hook(self, checkpoint)
-            checkpoint = checkpoint if replacement is None else replacement
+            if replacement is not None:
+                checkpoint = replacement
         return checkpoint
+
+
+def internals(optimizer: NamedOptimizer) -> tuple[Optimizer, Names]:
+    """The wrapped optimizer and the names, for the trainer's checkpoint."""
+    return optimizer._wrapped, optimizer._names
