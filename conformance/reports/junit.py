@@ -11,7 +11,6 @@ _COUNTS = ("cases", "inapplicable", "compared", "rewritten", "refused")
 def render(certificate: Certificate) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name=f"torchcert {certificate['implementation']['name']}")
-    suite.set("time", str(certificate["seconds"]))
     for clause in certificate["clauses"]:
         case = SubElement(suite, "testcase", classname=clause["part"], name=clause["id"], time=str(clause["seconds"]))
         properties = SubElement(case, "properties")
@@ -31,6 +30,7 @@ def render(certificate: Certificate) -> str:
         _explain(SubElement(suite, "testcase", classname="torchcert", name="run"), "error", certificate["incomplete"])
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(list(suite.iter(tag)))))
+    suite.set("time", str(certificate["seconds"]))  # last, as `folder.py` knows this file by how it begins
     indent(root)
     return tostring(root, encoding="unicode", xml_declaration=True)
 
