@@ -58,6 +58,16 @@ def processes_in(folder):
     return found
 
 
+@pytest.fixture(scope="module")
+def one_rank():
+    """A default process group in the test's own process."""
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
 @pytest.fixture
 def certify(tmp_path):
     """`torchcert certify`, in a folder of the test's own."""

@@ -1,11 +1,15 @@
 """What the reference promises beyond the clauses."""
 
+import collections
 import contextlib
 import copy
+import doctest
+import io
 import sys
-from collections import namedtuple
 from types import MappingProxyType, SimpleNamespace
+from unittest import mock
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -50,7 +54,7 @@ def test_adam_by_hand():
 
 def test_the_oracle_by_hand():
     model = nn.ParameterDict({name: torch.ones(1) for name in ("both", "one", "none")})
-    Batch = namedtuple("Batch", "inputs")
+    Batch = collections.namedtuple("Batch", "inputs")
     batches = [Batch({"both": torch.tensor(2.0), "one": torch.tensor(6.0)}), Batch({"both": torch.tensor(4.0)})]
     means = reference.mean_gradients(model, batches, lambda m, b: sum(m[name] * x for name, x in b.inputs.items()))
     assert {name: None if mean is None else mean.item() for name, mean in means.items()} == {
@@ -224,3 +228,96 @@ def test_fsdp_with_original_parameters_saves_each_moment_on_the_cpu(nested):
         return settings == Fsdp.get_state_dict_type(model)
 
     assert run_on_ranks(states) == [True, True]
+
+
+def through_a_file(checkpoint):
+    file = io.BytesIO()
+    torch.save(checkpoint, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def test_options_and_state_from_numpy_come_back_through_a_file():
+    def build(rate):
+        optimizer = reference.NamedOptimizer(nn.Linear(1, 1).named_parameters(), torch.optim.Adam, lr=rate)
+        optimizer.init_state()
+        for state in optimizer.state.values():
+            state["history"] = collections.deque([rate], maxlen=2)
+        return optimizer
+
+    checkpoint = through_a_file(build(numpy.float32(0.5)).state_dict())
+    assert checkpoint["param_groups"][0]["lr"] == 0.5
+    resumed = build(0.1)
+    resumed.load_state_dict(checkpoint)
+    assert repr(resumed.param_groups[0]["lr"]) == repr(numpy.float32(0.5))
+    assert [list(state["history"]) for state in resumed.state.values()] == [[0.5], [0.5]]
+
+
+class Counting(torch.optim.SGD):
+    def state_dict(self):
+        return super().state_dict() | {"count": 3}
+
+
+class Nested(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.inner = torch.optim.Adagrad(self.param_groups[0]["params"])
+
+
+@pytest.mark.parametrize(("optimizer", "cause"), [(Counting, r"adds \['count'\]"), (Nested, "Nested.inner is an")])
+def test_state_that_a_named_checkpoint_would_lose_is_refused(optimizer, cause):
+    with pytest.raises(ValueError, match=cause):
+        reference.NamedOptimizer(nn.Linear(1, 1).named_parameters(), optimizer).state_dict()
+
+
+def test_a_generator_that_was_used_up_is_refused():
+    model = nn.Linear(1, 1)
+    used = model.parameters()
+    list(used)
+    with pytest.raises(ValueError, match="used up"):
+        reference.NamedOptimizer(model.named_parameters(), torch.optim.SGD, [{"params": used}])
+    with pytest.raises(ValueError, match="used up"):
+        reference.replicate(model, ignored_modules=used)
+    with pytest.raises(ValueError, match="used up"):
+        reference.mean_gradients(model, used, None)
+
+
+def test_the_oracle_refuses_a_loss_of_another_model():
+    model = nn.Linear(1, 1)
+    with pytest.raises(RuntimeError, match="reaches no trainable parameter"):
+        reference.mean_gradients(model, [torch.ones(1)], lambda _, batch: model(batch.float()).sum())
+
+
+CHANGES = {
+    "'0.weight' was unfrozen": lambda model: model[0].requires_grad_(True),
+    "'1.weight' was cast or moved": lambda model: model.double().float(),
+    "'1.bias' was added or replaced": lambda model: setattr(model[1], "bias", nn.Parameter(torch.ones(1))),
+    "'1.bias' was frozen or removed": lambda model: model[1].bias.requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_replicate_refuses_a_change_that_ddp_would_miss_until_it_is_reset(cause):
+    def gradients():
+        model = reference.replicate(nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Linear(1, 1)))
+        batch = torch.full((1,), 1.0 + torch.distributed.get_rank())
+        model(batch).backward()
+        CHANGES[cause](model)
+        with pytest.raises(RuntimeError, match=cause):
+            model(batch)
+        reference.replicate.state(model).reset()
+        model.zero_grad()
+        model(batch).backward()
+        return [parameter.grad.item() for parameter in model.parameters() if parameter.requires_grad]
+
+    first, second = run_on_ranks(gradients)
+    assert first == second != []
+
+
+@pytest.mark.parametrize("name", [name for name in reference.__all__ if callable(getattr(reference, name))])
+def test_the_examples_of_what_it_exports_run(name, one_rank):
+    runner = doctest.DocTestRunner()
+    with mock.patch.dict(reference.functional_optim_map):
+        for example in doctest.DocTestFinder().find(getattr(reference, name), name, module=False, globs={}):
+            runner.run(example)
+    assert (runner.failures, runner.tries > 0) == (0, True)

@@ -1,25 +1,19 @@
-"""The part `trainer` on ranks: who is blamed for what, and what the reference promises beyond the clauses."""
+"""The part `trainer` on ranks: who is blamed for what."""
 
 import contextlib
-import os
 import runpy
 import sys
 from dataclasses import replace
-from unittest import mock
 
 import pytest
-import torch
-import torch.distributed as dist
 
-import reference
 from conformance import catalogue, reproducer
-from conformance.ranks import Worlds, run_on_ranks
+from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.trainer.cases import Job, Overflow, Resume, Steps
 
-from . import loops
-from .conftest import ROOT, suite_launcher, write
+from .conftest import suite_launcher, write
 
 LACKING = """
     import dataclasses
@@ -112,107 +106,3 @@ def test_a_failure_shrinks_and_its_reproducer_runs(lacking, tmp_path, monkeypatc
         with pytest.raises(SystemExit) as stop:
             runpy.run_path(str(script), run_name="__main__")
         assert stop.value.code == code
-
-
-# The reference
-
-
-def line(**options):
-    """y = w x from w = 0, with the loss (y - 1)^2."""
-    model = torch.nn.Linear(1, 1, bias=False)
-    torch.nn.init.zeros_(model.weight)
-    recipe = reference.Recipe(lambda model, x: (model(x) - 1).square().mean(), **{"options": {"lr": 0.25}, **options})
-    return reference.make_trainer(model, recipe)
-
-
-def weight(trainer):
-    return trainer.weights()["weight"].item()
-
-
-def test_items_weigh_the_same_by_hand():
-    def train():
-        trainer = line(count=len)
-        trainer.step([torch.full((1, 1), 5.0) if dist.get_rank() else torch.ones(3, 1)])
-        return weight(trainer)
-
-    assert run_on_ranks(train) == [1.0, 1.0]  # the gradient is -2 mean(1, 1, 1, 5)
-
-
-def test_an_interrupted_save_leaves_the_earlier_one_and_raises_on_all_ranks(tmp_path):
-    def interrupted():
-        def half(descriptor):
-            os.ftruncate(descriptor, 100)
-            raise OSError("the disk is full")
-
-        trainer = line()
-        trainer.step([torch.ones(1, 1)])
-        trainer.save(tmp_path)
-        trainer.step([torch.ones(1, 1)])
-        with mock.patch.object(os, "fsync", half), pytest.raises(RuntimeError, match=r"rank 0 cannot save .* is full"):
-            trainer.save(tmp_path)
-        (resumed := line()).load(tmp_path)
-        return weight(resumed)
-
-    assert run_on_ranks(interrupted) == [0.5, 0.5]
-
-
-def test_it_resumes_to_the_bit_on_three_ranks(tmp_path):
-    def differences():
-        def build():
-            return reference.make_trainer(
-                loops.transformer(), reference.Recipe(lambda model, ids: model(ids).square().mean())
-            )
-
-        ids = torch.randint(13, (4, 4), generator=torch.Generator().manual_seed(dist.get_rank()))
-        (unbroken := build()).step([ids])
-        unbroken.save(tmp_path)
-        (resumed := build()).load(tmp_path)
-        for trainer in (unbroken, resumed):
-            trainer.step([ids])
-        pairs = zip(unbroken.model.parameters(), resumed.model.parameters(), strict=True)
-        return sum(not torch.equal(one.grad, other.grad) for one, other in pairs)
-
-    assert run_on_ranks(differences, 3) == [0, 0, 0]
-
-
-def test_a_checkpoint_of_another_format_or_recipe_is_refused(tmp_path):
-    def refusals():
-        line().save(tmp_path)
-        with pytest.raises(RuntimeError, match="use the same recipe"):
-            line(precision="float16").load(tmp_path)
-        dist.barrier()
-        if dist.get_rank() == 0:
-            saved = torch.load(tmp_path / "trainer.pt")
-            torch.save(saved | {"format": saved["format"] + 1}, tmp_path / "trainer.pt")
-        dist.barrier()
-        with pytest.raises(RuntimeError, match="format 2, and this release reads format 1"):
-            line().load(tmp_path)
-        with pytest.raises(ValueError, match="no such parameter"):
-            line(groups=[{"params": ["bias"]}])
-        with pytest.raises(ValueError, match="got 2 micro-batches"):
-            line().step([torch.ones(1, 1)] * 2)
-        with pytest.raises(ValueError, match="no rank has an item"):
-            line(count=len).step([torch.ones(0, 1)])
-        return True
-
-    assert run_on_ranks(refusals) == [True, True]
-
-
-@pytest.mark.parametrize("options", [{"precision": torch.float16}, {"micro_batches": 0}, {"max_grad_norm": 0.0}])
-def test_a_recipe_that_makes_no_sense(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        reference.Recipe(None, **options)
-
-
-def stored_recipe():
-    schedule = lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)  # noqa: E731
-    return line(options={"lr": 0.25, "momentum": 0.5}, scheduler=schedule)
-
-
-def test_a_stored_checkpoint_goes_on():
-    def go_on():
-        (trainer := stored_recipe()).load(ROOT / "tests" / "stored")  # after one step: w = 0.5, momentum -2, rate 0.125
-        trainer.step([torch.ones(1, 1)])
-        return weight(trainer)
-
-    assert run_on_ranks(go_on) == [0.75, 0.75]
