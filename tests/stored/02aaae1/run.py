@@ -1,7 +1,7 @@
 """The run that the checkpoints beside this file come from.
 
-They were written under the release 02aaae1, by `torchrun --nproc-per-node 2 run.py`. It saves after three steps, of which
-the second overflows, and `later.pt` has each rank's model after three more.
+They were written under the release 02aaae1, by `torchrun --nproc-per-node 2 run.py`. It saves after three steps, of
+which the second overflows, and `later.pt` has each rank's model after three more.
 """
 
 from pathlib import Path
@@ -20,11 +20,6 @@ SCHEDULERS = {
     # That release could save a rate from NumPy, and not load it.
     "numpy": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: numpy.float32(1) / (1 + step)),
 }
-
-
-def machine():
-    """What decides the last bits of a result."""
-    return [str(torch.__version__), torch.backends.cpu.get_cpu_capability()]
 
 
 def build(name, seed):
@@ -60,7 +55,7 @@ def overflowing(trainer):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    later = {"machine": machine()}
+    later = {}
     for name in SCHEDULERS:
         trainer = build(name, seed=0)
         train(trainer, range(3))

@@ -21,9 +21,9 @@ from torch.optim import lr_scheduler
 
 from conformance.ranks import run_on_ranks
 
-from . import loops
-from .conftest import ROOT
-from .reference_trainers import ONES, flat_weights, line, trainer, weight
+from .. import loops
+from ..conftest import ROOT
+from .trainers import ONES, flat_weights, line, trainer, weight
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 STORED = ROOT / "tests" / "stored"
@@ -337,9 +337,8 @@ def test_a_checkpoint_of_format_1_goes_on_as_its_run_did(name):
         one.load(folder / name)
         script.train(one, range(3, 6))
         later = torch.load(folder / "later.pt")
-        tolerance = 0 if later["machine"] == script.machine() else 0.01  # another kernel rounds float16 otherwise
         expected = {key: later[name][dist.get_rank()][key] for key in one.weights()}
-        torch.testing.assert_close(one.weights(), expected, rtol=0, atol=tolerance)
+        torch.testing.assert_close(one.weights(), expected, rtol=0, atol=1e-3)  # CPUs round float16 differently
         return one.scaler.get_scale()
 
     assert run_on_ranks(go_on) == [2.0**14] * 2

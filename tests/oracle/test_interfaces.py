@@ -18,7 +18,7 @@ import reference
 from conformance.ranks import run_on_ranks
 from reference.containers import map_tensors
 
-from .conftest import ROOT, run
+from ..conftest import ROOT, run
 
 
 def test_importing_it_needs_torch_alone_and_changes_nothing_there(tmp_path):
@@ -318,6 +318,6 @@ def test_replicate_refuses_a_change_that_ddp_would_miss_until_it_is_reset(cause)
 def test_the_examples_of_what_it_exports_run(name, one_rank):
     runner = doctest.DocTestRunner()
     with mock.patch.dict(reference.functional_optim_map):
-        for example in doctest.DocTestFinder().find(getattr(reference, name), name, module=False, globs={}):
+        for example in doctest.DocTestFinder(recurse=False).find(getattr(reference, name), name, globs={}):
             runner.run(example)
     assert (runner.failures, runner.tries > 0) == (0, True)

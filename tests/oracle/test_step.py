@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler
 import reference
 from conformance.ranks import run_on_ranks
 
-from .conftest import run
-from .reference_trainers import ONES, flat_weights, line, squared_output, trainer, weight
+from ..conftest import run
+from .trainers import ONES, flat_weights, line, squared_output, trainer, weight
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
