@@ -8,7 +8,7 @@ from functools import cache, partial
 import cpuinfo
 
 from conformance.errors import CannotRun, RankFailed, UsageError
-from conformance.implementation import claimed_parts, load
+from conformance.loading.implementation import claimed_parts, load
 from conformance.ranks import World, run_on_ranks, shared_launcher
 from conformance.ranks.launcher import Placement
 

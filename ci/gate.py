@@ -13,11 +13,11 @@ from torchcert.launch import prefer_own_packages
 
 prefer_own_packages()
 
-from conformance import cli  # noqa: E402
-from conformance.cli import certify  # noqa: E402
-from conformance.errors import UsageError  # noqa: E402
-from conformance.reports import answers, folder, grouping, streams, terminal, wording  # noqa: E402
-from conformance.verdict import certificate  # noqa: E402
+from conformance import cli
+from conformance.cli import certify
+from conformance.errors import UsageError
+from conformance.reports import answers, folder, grouping, streams, terminal, wording
+from conformance.verdict import certificate
 
 _REFUSED = 3
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from . import causes
-from .causes import Cause
+from conformance import causes
+from conformance.causes import Cause
 
 ErrorT = TypeVar("ErrorT", bound=BaseException)
 Kind = Literal["mismatch", "error", "hang", "crash"]
@@ -98,6 +98,15 @@ def settled(error: ErrorT) -> ErrorT:
 
 def is_settled(error: BaseException) -> bool:
     return "torchcert_settled" in vars(error)
+
+
+def attach_calls(error: BaseException, calls: list[str]) -> None:
+    """Keeps the transcript of a case with the error that ended it."""
+    vars(error)["torchcert_calls"] = calls
+
+
+def calls_before(error: BaseException) -> list[str]:
+    return vars(error).get("torchcert_calls", [])
 
 
 class RankFailed(Exception):

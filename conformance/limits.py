@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
-from .errors import UsageError
+from conformance.errors import UsageError
 
 MOST_RANKS = 16  # on one machine; each is a process with its own torch
 MOST_JOBS = 64

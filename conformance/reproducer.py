@@ -9,20 +9,23 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from . import catalogue, implementation, limits
-from .case import Case, from_data, to_data
-from .clause import Clause
-from .errors import CannotRun, Failure, Inapplicable, UsageError
-from .functional import migration as functional
-from .named import migration as named
-from .ranks import LocalLauncher, Worlds, devices
-from .ranks.launcher import Placement
-from .replicate import migration as replicate
-from .reports import streams
-from .runner.clause_runner import ClauseRunner
-from .runner.outcome import Evidence, Finding, Trial
-from .runner.settings import WORKER_MODULES, Settings
-from .verdict.certificate import printable, transcript
+from conformance import limits
+from conformance.clauses.case import Case, from_data, to_data
+from conformance.clauses.clause import Clause
+from conformance.errors import CannotRun, Failure, Inapplicable, UsageError
+from conformance.loading import implementation
+from conformance.parts import catalogue
+from conformance.parts.functional import migration as functional
+from conformance.parts.named import migration as named
+from conformance.parts.replicate import migration as replicate
+from conformance.ranks import LocalLauncher, Worlds, devices
+from conformance.ranks.launcher import Placement
+from conformance.reports import streams
+from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.settings import WORKER_MODULES, Settings
+from conformance.text import printable
+from conformance.verdict.certificate import transcript
+from conformance.verdict.outcome import Evidence, Finding, Trial
 
 FORMAT = 2
 # The trainer's cases are the same in both formats.

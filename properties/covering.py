@@ -8,9 +8,9 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
-from conformance.case import Case, Operation
-from conformance.catalogue import strictness
-from conformance.ownership import owners
+from conformance.clauses.case import Case, Operation
+from conformance.clauses.ownership import owners
+from conformance.parts.catalogue import strictness
 
 from .design import Row
 from .table import Choice, Combination, Table

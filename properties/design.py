@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
-from conformance.case import Case, Operation
-from conformance.ownership import name_of
+from conformance.clauses.case import Case, Operation
+from conformance.clauses.ownership import name_of
 
 Row = dict[str, Any]
 

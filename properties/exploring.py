@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from conformance.case import Case, Operation, possible
+from conformance.clauses.case import Case, Operation, possible
 
 from .covering import Cover
 from .table import Item

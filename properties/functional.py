@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from conformance.functional import operations as ops
-from conformance.functional.cases import (
+from conformance.parts.functional import operations as ops
+from conformance.parts.functional.cases import (
     ALGORITHMS,
     DENSE,
     FUSE_ONLY_ON_CPU,
@@ -19,7 +19,7 @@ from conformance.functional.cases import (
     Weight,
     step_param_owner,
 )
-from conformance.functional.clauses import registry
+from conformance.parts.functional.clauses import registry
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from hypothesis import configuration
 
-from conformance import catalogue
-from conformance.case import Case
+from conformance.clauses.case import Case
+from conformance.parts import catalogue
 from conformance.runner.settings import Settings
 
 from . import functional, named, replicate, trainer

@@ -6,12 +6,12 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-from conformance.named import operations as ops
-from conformance.named.cases import GLUES, Param, Program, Redistributed, Shard, Shards
-from conformance.named.clauses.shards import RECOUNTS, RELAYOUTS
-from conformance.named.operations import groups, loading, protocol, refusals, training
-from conformance.named.optimizers import WRAPPED
-from conformance.named.side import COPIES, GIVEN, PASSINGS
+from conformance.parts.named import operations as ops
+from conformance.parts.named.cases import GLUES, Param, Program, Redistributed, Shard, Shards
+from conformance.parts.named.clauses.shards import RECOUNTS, RELAYOUTS
+from conformance.parts.named.operations import groups, loading, protocol, refusals, training
+from conformance.parts.named.optimizers import WRAPPED
+from conformance.parts.named.side import COPIES, GIVEN, PASSINGS
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance.replicate import operations as ops
-from conformance.replicate import passes
-from conformance.replicate.cases import BUFFERED, SPARSE, Block, Training
-from conformance.replicate.model import ARGUMENTS, KEPT, USAGE
-from conformance.replicate.side import OPTIMIZERS
+from conformance.parts.replicate import operations as ops
+from conformance.parts.replicate import passes
+from conformance.parts.replicate.cases import BUFFERED, SPARSE, Block, Training
+from conformance.parts.replicate.model import ARGUMENTS, KEPT, USAGE
+from conformance.parts.replicate.side import OPTIMIZERS
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires

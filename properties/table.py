@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from conformance.case import Case
-from conformance.catalogue import strictness
+from conformance.clauses.case import Case
+from conformance.parts.catalogue import strictness
 
 from .design import Among, Design, Row
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from conformance.clause import Clause
+from conformance.clauses.clause import Clause
 from conformance.runner.clause_runner import ClauseRunner
-from conformance.runner.outcome import Outcome
+from conformance.verdict.outcome import Outcome
 from properties.generation import generated_cases, isolate_hypothesis, missing
 
 

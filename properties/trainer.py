@@ -4,9 +4,9 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from conformance.parts.trainer import cases
+from conformance.parts.trainer.cases import Job, Op, Overflow, Recovery, Resume, Save, Steps
 from conformance.runner.settings import LARGEST_NEEDED, Settings
-from conformance.trainer import cases
-from conformance.trainer.cases import Job, Op, Overflow, Recovery, Resume, Save, Steps
 
 from .design import Design, Feature, Row, fields
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from conformance import implementation, sources
-from conformance.clause import Clause
+from conformance.clauses.clause import Clause
 from conformance.errors import CannotRun, UsageError
+from conformance.loading import implementation, sources
 from conformance.ranks import Worlds, devices, fork_server, shared_launcher
 from conformance.ranks.launcher import Placement
 from conformance.reports import terminal, wording

@@ -17,7 +17,7 @@ from cosmic_ray import plugins
 from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
 
-from conformance import catalogue
+from conformance.parts import catalogue
 
 from .faults.catalogue import REFERENCE, write_package
 from .faults.hunt import first_failure

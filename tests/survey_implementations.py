@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from conformance.errors import UsageError
-from conformance.implementation import ADAPTERS, PARTS, ROOT, bundled
+from conformance.loading.implementation import ADAPTERS, PARTS, ROOT, bundled
 from conformance.verdict import certificate
 
 BEGIN, END = "<!-- matrix -->\n", "<!-- end of matrix -->\n"

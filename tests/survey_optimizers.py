@@ -21,8 +21,8 @@ from types import SimpleNamespace
 
 from conformance.checks.finding import Finding, verdict
 from conformance.checks.optimizer import DTYPES, TIMEOUT, examine
-from conformance.checks.workers import Workers
 from conformance.errors import UsageError
+from conformance.ranks.user_workers import Workers
 
 LIBRARIES = {"torch.optim": "torch", "timm.optim": "timm", "pytorch_optimizer": "pytorch-optimizer"}
 BEGIN, END = "<!-- survey -->\n", "<!-- end of survey -->\n"

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from conformance.errors import CannotRun
-from conformance.implementation import ADAPTERS, PARTS, bundled
+from conformance.loading.implementation import ADAPTERS, PARTS, bundled
 from conformance.ranks import hardware
 from reference import Recipe
 

@@ -4,15 +4,15 @@ import contextlib
 import dataclasses
 from functools import partial
 
-from conformance import catalogue
-from conformance.named.cases import Param, Program
-from conformance.named.operations import Copy, Freeze, Resume, Step
+from conformance.parts import catalogue
+from conformance.parts.named.cases import Param, Program
+from conformance.parts.named.operations import Copy, Freeze, Resume, Step
+from conformance.parts.replicate.cases import Block, Training
+from conformance.parts.replicate.passes import Evaluate, Train
 from conformance.ranks import Worlds
-from conformance.replicate.cases import Block, Training
-from conformance.replicate.passes import Evaluate, Train
 from conformance.runner.clause_runner import ClauseRunner
-from conformance.runner.outcome import Outcome
 from conformance.runner.settings import Settings
+from conformance.verdict.outcome import Outcome
 from properties.generation import generated_cases, missing
 
 from .conftest import suite_launcher, write

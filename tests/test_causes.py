@@ -10,17 +10,18 @@ import pytest
 import torch
 
 from ci import gate
-from conformance import catalogue, causes
+from conformance import causes
 from conformance.errors import CannotRun, Failure, UsageError
-from conformance.named.cases import Param, Program
+from conformance.parts import catalogue
+from conformance.parts.named.cases import Param, Program
 from conformance.ranks import Worlds
 from conformance.ranks.exceptions import as_failure
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
-from conformance.runner.outcome import Evidence, Outcome, Trial
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate, known_failures
 from conformance.verdict.known_failures import Entry
+from conformance.verdict.outcome import Evidence, Outcome, Trial
 
 from .conftest import ROOT, suite_launcher, write
 from .test_known_failures import read

@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance import catalogue, cli
+from conformance import cli
+from conformance.parts import catalogue
 
 from .conftest import ROOT, processes_in, run, torchcert, write
 from .faults.catalogue import INDEPENDENT

@@ -6,13 +6,13 @@ import random
 
 import pytest
 
-from conformance import catalogue
-from conformance.functional.cases import Trajectory, Weight
-from conformance.functional.operations import Steps
+from conformance.parts import catalogue
+from conformance.parts.functional.cases import Trajectory, Weight
+from conformance.parts.functional.operations import Steps
+from conformance.parts.replicate.cases import Block, Training
+from conformance.parts.replicate.operations import CommHook
+from conformance.parts.replicate.passes import Train
 from conformance.ranks import Worlds
-from conformance.replicate.cases import Block, Training
-from conformance.replicate.operations import CommHook
-from conformance.replicate.passes import Train
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 

@@ -6,15 +6,16 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance import catalogue, reproducer
+from conformance import reproducer
+from conformance.parts import catalogue
+from conformance.parts.replicate.cases import Training
+from conformance.parts.replicate.passes import InferFirst, Train
 from conformance.ranks import Worlds
-from conformance.replicate.cases import Training
-from conformance.replicate.passes import InferFirst, Train
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
-from conformance.runner.outcome import Outcome
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate
+from conformance.verdict.outcome import Outcome
 from properties.user_tests import clause_tests
 
 from .conftest import ROOT, suite_launcher, write

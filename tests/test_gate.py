@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from conformance import catalogue, reproducer
+from conformance import reproducer
 from conformance.errors import CannotRun, UsageError
+from conformance.parts import catalogue
 from conformance.ranks import devices, shared_launcher
 from conformance.ranks.launcher import Placement
 from conformance.runner.settings import Settings

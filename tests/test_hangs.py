@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance import catalogue
+from conformance.parts import catalogue
 from conformance.ranks import Worlds
 from conformance.runner import timeouts
 from conformance.runner.clause_runner import ClauseRunner

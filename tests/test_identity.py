@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from conformance import catalogue
 from conformance.errors import UsageError
+from conformance.parts import catalogue
 from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose

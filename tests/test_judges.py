@@ -8,16 +8,16 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reference
+from conformance.clauses.subject import Subject
 from conformance.compare import expect, tally, tolerance
-from conformance.functional import judge
-from conformance.functional.cases import Trajectory, Weight
-from conformance.functional.operations import Steps
-from conformance.named.cases import Param, Program
-from conformance.named.optimizers import WRAPPED
-from conformance.named.side import Side
+from conformance.parts.functional import judge
+from conformance.parts.functional.cases import Trajectory, Weight
+from conformance.parts.functional.operations import Steps
+from conformance.parts.named.cases import Param, Program
+from conformance.parts.named.optimizers import WRAPPED
+from conformance.parts.named.side import Side
+from conformance.parts.replicate.masses import Masses
 from conformance.ranks import run_on_ranks
-from conformance.replicate.masses import Masses
-from conformance.subject import Subject
 
 
 def trained(case, names):

@@ -6,13 +6,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance import catalogue, cli
+from conformance import cli
 from conformance.causes import Cause
 from conformance.errors import Failure, UsageError
+from conformance.parts import catalogue
 from conformance.reports import html, junit, terminal, wording
-from conformance.runner.outcome import Outcome, Trial
 from conformance.verdict import certificate, known_failures
 from conformance.verdict.known_failures import Entry
+from conformance.verdict.outcome import Outcome, Trial
 
 from .conftest import ROOT
 

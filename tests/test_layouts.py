@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import reference
-from conformance import catalogue
 from conformance.compare import tally
 from conformance.errors import Mismatch
+from conformance.parts import catalogue
 
 from .test_refusals import subject
 

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from conformance import catalogue, cli
+from conformance import cli
 from conformance.causes import Cause
 from conformance.errors import Failure, UsageError
+from conformance.parts import catalogue
 from conformance.reports import folder
-from conformance.runner.outcome import Outcome, Trial
 from conformance.runner.run import Run
 from conformance.runner.settings import Settings
+from conformance.verdict.outcome import Outcome, Trial
 
 from .conftest import ROOT, run, torchcert, write
 

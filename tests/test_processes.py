@@ -11,9 +11,9 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from conformance.checks.workers import Workers, describe
 from conformance.errors import CannotRun, RankFailed
 from conformance.ranks import World, environment, run_on_ranks, shared_launcher, torchrun
+from conformance.ranks.user_workers import Workers, describe
 
 from .conftest import processes_in, torchcert, write
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torchcert
-from conformance.checks.workers import Workers
+from conformance.ranks.user_workers import Workers
 
 from .conftest import ROOT, run, write
 

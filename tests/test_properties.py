@@ -7,14 +7,15 @@ from functools import cache
 import pytest
 import torch
 
-from conformance import catalogue, ownership
-from conformance.case import from_data, to_data
-from conformance.named.optimizers import WRAPPED
+from conformance.clauses import ownership
+from conformance.clauses.case import from_data, to_data
+from conformance.parts import catalogue
+from conformance.parts.named.optimizers import WRAPPED
+from conformance.parts.replicate.layers import LAYERS
+from conformance.parts.replicate.model import USAGE
+from conformance.parts.trainer.cases import Job
 from conformance.ranks.launcher import Placement
-from conformance.replicate.layers import LAYERS
-from conformance.replicate.model import USAGE
 from conformance.runner.settings import Settings
-from conformance.trainer.cases import Job
 from properties import functional, named, replicate, trainer
 from properties.covering import Cover
 from properties.design import Design, Feature, as_rule

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import reference
-from conformance import catalogue
+from conformance.clauses.subject import Subject
 from conformance.compare import expect, tally
 from conformance.errors import Mismatch
-from conformance.named.cases import Param, Program
-from conformance.named.operations.refusals import LoadDamaged
-from conformance.named.operations.training import Step
-from conformance.subject import Subject
+from conformance.parts import catalogue
+from conformance.parts.named.cases import Param, Program
+from conformance.parts.named.operations.refusals import LoadDamaged
+from conformance.parts.named.operations.training import Step
 
 
 def subject(optimizer):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import reference
-from conformance import catalogue, cli, reproducer
+from conformance import cli, reproducer
+from conformance.parts import catalogue
 from conformance.ranks import Worlds
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner

@@ -8,10 +8,12 @@ import sys
 
 import pytest
 
-from conformance import case, catalogue, cli
-from conformance.functional import cases as functional
-from conformance.named import cases as named
-from conformance.replicate import cases as replicate
+from conformance import cli
+from conformance.clauses import case
+from conformance.parts import catalogue
+from conformance.parts.functional import cases as functional
+from conformance.parts.named import cases as named
+from conformance.parts.replicate import cases as replicate
 from conformance.reports import comparison, html
 from conformance.verdict import certificate
 

@@ -6,12 +6,13 @@ import sys
 
 import pytest
 
-from conformance import catalogue, cli, reproducer
+from conformance import cli, reproducer
 from conformance.cli import certify, launching
 from conformance.errors import UsageError
-from conformance.runner.outcome import Outcome
+from conformance.parts import catalogue
 from conformance.runner.run import Run
 from conformance.verdict.known_failures import Entry
+from conformance.verdict.outcome import Outcome
 from properties import user_tests
 
 

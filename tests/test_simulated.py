@@ -10,17 +10,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.backends.cuda import cudnn_sdp_enabled
 
-from conformance import catalogue
+from conformance.clauses.subject import trusted
 from conformance.compare import expect, tally
 from conformance.errors import CannotRun, Inapplicable, RankFailed
-from conformance.named.cases import Fsdp
+from conformance.parts import catalogue
+from conformance.parts.named.cases import Fsdp
 from conformance.ranks import World, Worlds, devices, hardware, sending
 from conformance.ranks.launcher import Placement
 from conformance.runner import selection
 from conformance.runner.clause_runner import ClauseRunner
-from conformance.runner.outcome import Trial
 from conformance.runner.settings import Settings
-from conformance.subject import trusted
+from conformance.verdict.outcome import Trial
 from torchcert import check_model
 
 from .conftest import ROOT, suite_launcher, write

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from conformance import catalogue, reproducer
+from conformance import reproducer
+from conformance.parts import catalogue
+from conformance.parts.trainer.cases import Job, Overflow, Resume, Steps
 from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
-from conformance.trainer.cases import Job, Overflow, Resume, Steps
 
 from .conftest import suite_launcher, write
 

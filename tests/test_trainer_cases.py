@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from conformance import ownership
+from conformance.clauses import ownership
+from conformance.clauses.ownership import Owned
+from conformance.clauses.subject import Subject
 from conformance.errors import UsageError
-from conformance.ownership import Owned
+from conformance.parts.trainer import batches, damage, models, recipes, script
+from conformance.parts.trainer.cases import BY_PIECE, MODELS, Job, Overflow, Resume, Steps
+from conformance.parts.trainer.judge import Judge
 from conformance.runner.settings import Settings
-from conformance.subject import Subject
-from conformance.trainer import batches, damage, models, recipes, script
-from conformance.trainer.cases import BY_PIECE, MODELS, Job, Overflow, Resume, Steps
-from conformance.trainer.judge import Judge
 from properties.generation import generated_cases
 
 

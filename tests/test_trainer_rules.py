@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from conformance import catalogue
+from conformance.parts import catalogue
+from conformance.parts.trainer import loss_scale
+from conformance.parts.trainer.cases import OPTIONS, Job, Resume, Steps
 from conformance.ranks import Worlds
 from conformance.reports import wording
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
-from conformance.trainer import loss_scale
-from conformance.trainer.cases import OPTIONS, Job, Resume, Steps
 
 from .conftest import suite_launcher, write
 

@@ -7,14 +7,16 @@ import pytest
 import torch
 
 import reference
-from conformance import catalogue, reproducer, transcript
-from conformance.named.judge import Twins
-from conformance.named.side import Side
+from conformance import reproducer
+from conformance.clauses import transcript
+from conformance.clauses.subject import Subject
+from conformance.parts import catalogue
+from conformance.parts.named.judge import Twins
+from conformance.parts.named.side import Side
 from conformance.ranks import Worlds
 from conformance.reports import html, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
-from conformance.subject import Subject
 from conformance.verdict import certificate
 
 from .conftest import suite_launcher, write

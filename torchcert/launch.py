@@ -27,7 +27,7 @@ def prefer_own_packages() -> None:
     finally:
         sys.path.remove(str(_ROOT))
     if not shadowed(["conformance"]):
-        from conformance import locations
+        from conformance.loading import locations
 
         locations.use_own(*_PACKAGES)
 

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 from conformance.errors import CannotRun
-from conformance.locations import ROOT
+from conformance.loading.locations import ROOT
 from conformance.ranks import environment
 
 from ..catalogue import OWN, UNIT

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from conformance import implementation
+from conformance.loading import implementation
 
 from ..catalogue import BASELINE, OWN, PYTORCH
 from ..lineup import BenchSettings, Call, Lineup

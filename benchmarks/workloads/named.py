@@ -7,7 +7,7 @@ from functools import partial
 from torch import nn
 from torch.optim import AdamW, Optimizer
 
-from conformance import implementation
+from conformance.loading import implementation
 
 from ..catalogue import BASELINE, LINEAR, OWN, PYTORCH
 from ..lineup import BenchSettings, Call, Lineup

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance import implementation
+from conformance.loading import implementation
 
 from ..catalogue import BASELINE, OWN, PYTORCH
 from ..lineup import BenchSettings, Call, Lineup

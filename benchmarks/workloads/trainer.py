@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import reference
-from conformance import implementation
+from conformance.loading import implementation
 
 from ..catalogue import BASELINE, OWN
 from ..lineup import BenchSettings, Call, Lineup

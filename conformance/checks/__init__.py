@@ -1,8 +1,8 @@
 """Checks of a user's own optimizer, model and loop. They run in workers, so importing this needs no torch."""
 
-from .model import check_model
-from .optimizer import check_optimizer
-from .training import check_training
-from .training.layout import Setup
+from conformance.checks.model import check_model
+from conformance.checks.optimizer import check_optimizer
+from conformance.checks.training import check_training
+from conformance.checks.training.layout import Setup
 
 __all__ = ["Setup", "check_model", "check_optimizer", "check_training"]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..verdict.certificate import printable
+from conformance.text import printable
 
 Status = Literal["failed", "incomplete", "passed"]
 

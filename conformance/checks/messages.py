@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import CannotRun, UsageError
-from ..verdict.certificate import printable
+from conformance.errors import CannotRun, UsageError
+from conformance.text import printable
 
 
 @contextmanager

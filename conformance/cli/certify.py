@@ -7,12 +7,12 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import UsageError
-from ..implementation import PARTS, bundled
-from ..ranks import torchrun
-from ..ranks.launcher import Placement
-from ..reports import folder
-from ..runner.settings import LARGEST_NEEDED, LEVELS, PROFILES, USUAL_TIMEOUT, USUAL_WORLD_SIZES, Settings
+from conformance.errors import UsageError
+from conformance.loading.implementation import PARTS, bundled
+from conformance.ranks import torchrun
+from conformance.ranks.launcher import Placement
+from conformance.reports import folder
+from conformance.runner.settings import LARGEST_NEEDED, LEVELS, PROFILES, USUAL_TIMEOUT, USUAL_WORLD_SIZES, Settings
 
 _USUAL_JOBS = 8
 

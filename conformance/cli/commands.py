@@ -7,16 +7,18 @@ import traceback
 import warnings
 from pathlib import Path
 
-from .. import __version__
-from ..errors import CannotRun, UsageError
-from ..reports import comparison, streams
-from ..verdict import certificate
+from conformance import __version__
+from conformance.errors import CannotRun, UsageError
+from conformance.reports import comparison, streams
+from conformance.text import printable
+from conformance.verdict import certificate
+
 from . import certify, launching, optimizer
 
 
 def _clauses(args: argparse.Namespace) -> int:
-    from .. import catalogue
-    from ..reports import specification
+    from conformance.parts import catalogue
+    from conformance.reports import specification
 
     clauses = catalogue.CLAUSES.values()
     if args.id:
@@ -33,7 +35,7 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _known_failures(args: argparse.Namespace) -> int:
-    from ..verdict.known_failures import starting_file
+    from conformance.verdict.known_failures import starting_file
 
     text = starting_file(certificate.read(args.certificate))
     if args.output is None:
@@ -86,7 +88,7 @@ def _perform(arguments: list[str]) -> int:
             args = _parser().parse_args(arguments)
             return args.run(args)
     except (UsageError, CannotRun) as error:
-        print(f"torchcert: {certificate.printable(str(error))}", file=sys.stderr)
+        print(f"torchcert: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3
     except KeyboardInterrupt:
         return 3

@@ -6,9 +6,10 @@ import math
 import signal
 import sys
 
-from ..ranks import LocalLauncher, torchrun
-from ..ranks.launcher import Launcher
-from ..runner.settings import WORKER_MODULES, Settings
+from conformance.ranks import LocalLauncher, torchrun
+from conformance.ranks.launcher import Launcher
+from conformance.runner.settings import WORKER_MODULES, Settings
+
 from .certify import settings_from
 
 _LEAST_JOIN_SECONDS = 30
@@ -43,7 +44,7 @@ def _perform(launcher: Launcher, settings: Settings, job_size: int | None) -> in
     # An interrupt during the import waits until there is a run to write its certificate.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     gc.disable()  # collections would take a quarter of the import, and later copy every page into each job
-    from ..runner.run import Run
+    from conformance.runner.run import Run
 
     gc.freeze()
     gc.enable()

@@ -5,10 +5,10 @@ import ast
 import re
 from typing import Any
 
-from ..checks.finding import verdict
-from ..checks.optimizer import DTYPES, KNOWN_DTYPES, STEPS, TIMEOUT, examine
-from ..errors import CannotRun, UsageError
-from ..verdict.certificate import printable
+from conformance.checks.finding import verdict
+from conformance.checks.optimizer import DTYPES, KNOWN_DTYPES, STEPS, TIMEOUT, examine
+from conformance.errors import CannotRun, UsageError
+from conformance.text import printable
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
 _CONSTANTS = {"true": True, "false": False, "none": None}  # as a string, "false" would be true

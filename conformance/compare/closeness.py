@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import Mismatch
+from conformance.errors import Mismatch
+
 from . import tally
 from .expect import at_index, differs, same, same_form
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .. import causes
-from .._torch_private import ShardedTensor
-from ..causes import Cause
-from ..errors import Mismatch, is_worded_assert
+from conformance import causes
+from conformance._torch_private import ShardedTensor
+from conformance.causes import Cause
+from conformance.errors import Mismatch, is_worded_assert
+
 from . import tally
 
 _PLAIN, _DISTRIBUTED = (Tensor, torch.nn.Parameter), (ShardedTensor, DTensor)

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..errors import Mismatch
+from conformance.errors import Mismatch
+
 from . import expect
 
 Inventory = dict[str, Any]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..errors import Inapplicable, Mismatch
+from conformance.errors import Inapplicable, Mismatch
 
 
 @dataclass

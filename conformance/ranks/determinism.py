@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private
+from conformance import _torch_private
 
 _WARN, _ERROR = 1, 2  # torch's deterministic debug modes
 

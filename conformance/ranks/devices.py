@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import CannotRun, UsageError
+from conformance.errors import CannotRun, UsageError
+
 from . import World
 from .launcher import Launcher, Placement
 

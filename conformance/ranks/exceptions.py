@@ -9,9 +9,9 @@ from traceback import FrameSummary
 
 import torch
 
-from .. import causes
-from ..causes import Cause
-from ..errors import Failure, Mismatch, is_settled
+from conformance import causes
+from conformance.causes import Cause
+from conformance.errors import Failure, Mismatch, is_settled
 
 _MOST_CHARACTERS = 4000
 _MOST_FRAMES = 5  # the names of causes depend on it

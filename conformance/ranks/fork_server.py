@@ -17,7 +17,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .. import locations, preloading
+from conformance.loading import locations, preloading
+
 from . import processes
 
 # Without these, every rank pays seconds at its first DDP or optimizer.

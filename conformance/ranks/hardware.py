@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from ..errors import UsageError
+from conformance.errors import UsageError
+
 from . import determinism, environment
 from .launcher import Placement, Rendezvous
 

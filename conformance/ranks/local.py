@@ -17,8 +17,9 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from weakref import WeakSet
 
-from .. import locations
-from ..errors import CannotRun
+from conformance.errors import CannotRun
+from conformance.loading import locations
+
 from . import environment
 from .launcher import Remains, Rendezvous
 from .stopwatch import Stopwatch

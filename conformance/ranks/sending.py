@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .. import locations
-from ..errors import UsageError
+from conformance.errors import UsageError
+from conformance.loading import locations
 
 
 def pickled(value: object) -> bytes:

@@ -19,7 +19,8 @@ from functools import cache
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from ..errors import CannotRun
+from conformance.errors import CannotRun
+
 from .launcher import Remains, Rendezvous, Worker
 from .local import LocalLauncher, LocalWorker
 from .stopwatch import SLICE_SECONDS, Stopwatch

@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .. import transcript
-from ..errors import CannotRun, Inapplicable, UsageError
+from conformance.errors import CannotRun, Inapplicable, UsageError, calls_before
+
 from . import hardware
 from .exceptions import as_failure
 
@@ -50,7 +50,6 @@ def serve(folder: Path, descriptor: int) -> None:
 
 def _perform(task: bytes) -> bytes:
     reply: tuple[str, Any]
-    transcript.clear()
     try:
         returned = pickle.loads(task)()
         hardware.finish()  # or the next task would get this one's error
@@ -59,7 +58,7 @@ def _perform(task: bytes) -> bytes:
         reply = ("raised", type(error)(str(error)))
     except BaseException as error:
         failure = as_failure(error)
-        failure.calls = transcript.lines()
+        failure.calls = calls_before(error)
         reply = ("failed", failure)
     return pickle.dumps(reply)
 

@@ -8,8 +8,9 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
-from .. import causes
-from ..errors import CannotRun, Failure, RankFailed
+from conformance import causes
+from conformance.errors import CannotRun, Failure, RankFailed
+
 from . import environment, sending
 from .launcher import Launcher, Placement, Remains, Worker
 from .local import shared_launcher

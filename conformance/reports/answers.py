@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from .. import causes
-from ..verdict.certificate import Certificate
+from conformance import causes
+from conformance.verdict.certificate import Certificate
+
 from .grouping import Group, groups
 from .wording import counted
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..verdict.certificate import Certificate, failures, printable
+from conformance.text import printable
+from conformance.verdict.certificate import Certificate, failures
 
 _FACTS = ("verdict", "level", "profile", "seed", "device", "backend", "world_sizes", "launcher", "parts", "narrowed")
 _NESTED = ("implementation", "versions", "distributions", "hardware")

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from markupsafe import escape
 
-from ..errors import UsageError
-from ..verdict import certificate
+from conformance.errors import UsageError
+from conformance.verdict import certificate
+
 from . import html, junit
 
 _PAGE = "report.html"

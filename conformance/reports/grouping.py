@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from .. import causes
-from ..verdict.certificate import Certificate, failures
+from conformance import causes
+from conformance.verdict.certificate import Certificate, failures
 
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d[\d.,]*(e[-+]?\d+)?")
 _MANY = 3

@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from ..verdict.certificate import Certificate
+from conformance.verdict.certificate import Certificate
+
 from . import wording
 from .answers import answers
 

@@ -2,7 +2,8 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ..verdict.certificate import Certificate, excused, unexcused
+from conformance.verdict.certificate import Certificate, excused, unexcused
+
 from . import terminal, wording
 
 _COUNTS = ("cases", "inapplicable", "compared", "rewritten", "refused")

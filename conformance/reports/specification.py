@@ -4,8 +4,8 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 
-from ..case import to_data
-from ..clause import Clause
+from conformance.clauses.case import to_data
+from conformance.clauses.clause import Clause
 
 _INTRODUCTION = """\
 # Specification

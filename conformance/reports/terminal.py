@@ -6,7 +6,9 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ..verdict.certificate import Certificate, printable, unexcused
+from conformance.text import printable
+from conformance.verdict.certificate import Certificate, unexcused
+
 from . import answers, wording
 from .grouping import Group, groups
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ..verdict.certificate import Certificate
+from conformance.verdict.certificate import Certificate
 
 STATUSES = ("passed", "failed", "known-failure", "not-run")
 _ONE_MACHINE = "One machine: without --shared-folder, cases with a checkpoint ran on its {} rank(s) alone"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..errors import Failure
+from conformance.errors import Failure
 
 # In cases that pass.
 _AT_FIRST = 32

@@ -8,12 +8,13 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from .. import causes, ownership
-from ..catalogue import CLAUSES, strictness
-from ..clause import Clause
-from ..errors import Failure
-from ..ownership import Owned
-from .outcome import Evidence, Trial
+from conformance import causes
+from conformance.clauses import ownership
+from conformance.clauses.clause import Clause
+from conformance.clauses.ownership import Owned
+from conformance.errors import Failure
+from conformance.parts.catalogue import CLAUSES, strictness
+from conformance.verdict.outcome import Evidence, Trial
 
 Judge = Callable[[Clause, Trial], Failure | Evidence]
 Culprits = frozenset[Owned]

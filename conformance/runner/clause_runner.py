@@ -11,17 +11,18 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from .. import ownership
-from ..case import Case, to_data
-from ..clause import Clause
-from ..errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
-from ..ownership import Owned
-from ..ranks import Worlds
-from ..sources import Trace
+from conformance.clauses import ownership
+from conformance.clauses.case import Case, to_data
+from conformance.clauses.clause import Clause
+from conformance.clauses.ownership import Owned
+from conformance.errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
+from conformance.loading.sources import Trace
+from conformance.ranks import Worlds
+from conformance.verdict.outcome import Evidence, Finding, Outcome, Trial
+
 from . import execution
 from .allowance import Allowance
 from .blame import Blame, Misplaced
-from .outcome import Evidence, Finding, Outcome, Trial
 from .settings import USUAL_TIMEOUT, Settings
 from .shrinking import shrink
 from .timeouts import IDLE_SECONDS, Timeouts

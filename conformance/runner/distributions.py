@@ -4,9 +4,9 @@ import importlib.metadata
 import sys
 from collections.abc import Iterable
 
-from ..locations import OWN_PACKAGES
-from ..sources import Package, Trace
-from ..verdict.certificate import printable
+from conformance.loading.locations import OWN_PACKAGES
+from conformance.loading.sources import Package, Trace
+from conformance.text import printable
 
 
 def versions(traces: Iterable[Trace]) -> dict[str, str]:

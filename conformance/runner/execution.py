@@ -6,14 +6,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import implementation, namesakes, transcript
-from ..case import Case
-from ..catalogue import CLAUSES
-from ..compare import tally
-from ..ranks import hardware
-from ..sources import Trace
-from ..subject import Subject
-from .outcome import Evidence
+from conformance.clauses import transcript
+from conformance.clauses.case import Case
+from conformance.clauses.subject import Subject
+from conformance.compare import tally
+from conformance.errors import attach_calls
+from conformance.loading import implementation, namesakes
+from conformance.loading.sources import Trace
+from conformance.parts.catalogue import CLAUSES
+from conformance.ranks import hardware
+from conformance.verdict.outcome import Evidence
 
 
 def prepare(spec: str, folder: str) -> None:
@@ -26,6 +28,15 @@ def new_sources(spec: str, folder: str) -> frozenset[Trace]:
 
 def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -> tuple[Evidence, Any]:
     """`stage` are the fields of `Subject` for a case of several. Also returns what the check did, on rank 0."""
+    transcript.clear()
+    try:
+        return _check(spec, folder, clause_id, case, stage)
+    except BaseException as error:
+        attach_calls(error, transcript.lines())
+        raise
+
+
+def _check(spec: str, folder: str, clause_id: str, case: Case, stage: dict[str, Any]) -> tuple[Evidence, Any]:
     place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place, **stage)
     with warnings.catch_warnings(), torch.enable_grad():
@@ -35,6 +46,7 @@ def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -
                 returned = CLAUSES[clause_id].check(subject, case)
         finally:
             namesakes.require_none_imported()
+    hardware.finish()  # a card reports its errors late
     reached = clause_id not in counted.missed
     evidence = Evidence(
         compared=reached and counted.comparisons > 0,

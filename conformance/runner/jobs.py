@@ -11,12 +11,13 @@ from typing import Any
 
 import pytest
 
-from ..clause import Clause
-from ..locations import ROOT
-from ..ranks import Worlds, processes
-from ..ranks.launcher import Launcher
+from conformance.clauses.clause import Clause
+from conformance.loading.locations import ROOT
+from conformance.ranks import Worlds, processes
+from conformance.ranks.launcher import Launcher
+from conformance.verdict.outcome import Outcome
+
 from .clause_runner import ClauseRunner
-from .outcome import Outcome
 from .plugin import JobPlugin
 from .settings import Settings
 

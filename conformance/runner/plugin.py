@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
-from ..clause import Clause
+from conformance.clauses.clause import Clause
+from conformance.verdict.outcome import Outcome
+
 from .clause_runner import ClauseRunner
-from .outcome import Outcome
 
 
 class JobPlugin:

@@ -13,15 +13,19 @@ from typing import Any
 
 import torch
 
-from .. import __version__, catalogue, implementation, reproducer, sources
-from ..clause import Clause
-from ..errors import CannotRun, UsageError
-from ..ranks import devices
-from ..ranks.launcher import Launcher
-from ..reports import folder, terminal
-from ..verdict import certificate, known_failures
+from conformance import __version__, reproducer
+from conformance.clauses.clause import Clause
+from conformance.errors import CannotRun, UsageError
+from conformance.loading import implementation, sources
+from conformance.parts import catalogue
+from conformance.ranks import devices
+from conformance.ranks.launcher import Launcher
+from conformance.reports import folder, terminal
+from conformance.text import printable
+from conformance.verdict import certificate, known_failures
+from conformance.verdict.outcome import Outcome
+
 from . import distributions, jobs
-from .outcome import Outcome
 from .selection import choose
 from .settings import Settings
 
@@ -169,7 +173,7 @@ class Run:
             "format": certificate.FORMAT,
             "verdict": None,
             "level": settings.level,
-            "implementation": {"name": certificate.printable(settings.impl), **self.identity},
+            "implementation": {"name": printable(settings.impl), **self.identity},
             "parts": [part for part in implementation.PARTS if part in settings.parts],
             "unclaimed_parts": [part for part in implementation.PARTS if part not in claimed],
             "profile": settings.profile,
@@ -186,7 +190,7 @@ class Run:
             "started": self.started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self.clock, 1),
             "narrowed": self._narrowed(),
-            "incomplete": certificate.printable(trouble),
+            "incomplete": printable(trouble),
             "clauses": entries,
         }
         return result | {"verdict": certificate.verdict(result)}

@@ -4,11 +4,13 @@ import contextlib
 from functools import partial
 from typing import Any
 
-from .. import catalogue, implementation
-from ..clause import Clause
-from ..errors import RankFailed, UsageError
-from ..ranks import World
-from ..ranks.launcher import Launcher, Placement
+from conformance.clauses.clause import Clause
+from conformance.errors import RankFailed, UsageError
+from conformance.loading import implementation
+from conformance.parts import catalogue
+from conformance.ranks import World
+from conformance.ranks.launcher import Launcher, Placement
+
 from .settings import USUAL_TIMEOUT, Settings
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import limits
-from ..case import Case
-from ..errors import UsageError
-from ..implementation import PARTS
-from ..ranks.launcher import Placement
+from conformance import limits
+from conformance.clauses.case import Case
+from conformance.errors import UsageError
+from conformance.loading.implementation import PARTS
+from conformance.ranks.launcher import Placement
 
 LEVELS = ("core", "strict")
 PROFILES = ("quick", "certify", "deep")

@@ -4,9 +4,9 @@ import itertools
 import time
 from collections.abc import Callable
 
-from .. import ownership
-from ..case import simpler
-from .outcome import Trial
+from conformance.clauses import ownership
+from conformance.clauses.case import simpler
+from conformance.verdict.outcome import Trial
 
 
 def shrink(trial: Trial, still_fails: Callable[[Trial], bool], seconds: float) -> Trial:

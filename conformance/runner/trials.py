@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from ..case import Case
-from ..clause import Clause
-from .outcome import Outcome, Trial
+from conformance.clauses.case import Case
+from conformance.clauses.clause import Clause
+from conformance.verdict.outcome import Outcome, Trial
+
 from .settings import Settings
 
 _BATCH = 256  # generated cases are sorted by world size in batches, since a new process group takes time

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..compare import tolerance
-from ..compare.closeness import widen
+from conformance.compare import tolerance
+from conformance.compare.closeness import widen
 
 Weights = dict[str, Tensor]
 Course = dict[int, Weights]  # after each step; 0 is the start

@@ -6,7 +6,7 @@ import zlib
 import numpy
 import torch
 
-from ..ranks import hardware
+from conformance.ranks import hardware
 
 
 def seed_everything(*occasion: object) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compare.gathering import whole
+from conformance.compare.gathering import whole
+
 from .baseline import Weights
 
 

@@ -2,33 +2,28 @@
 
 import json
 import pprint
-import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..case import to_data
-from ..errors import Failure, UsageError
+from conformance.clauses.case import to_data
+from conformance.errors import Failure, UsageError
+from conformance.text import printable
+
 from . import floor, shape
 
 if TYPE_CHECKING:  # reading a certificate needs no torch
-    from ..clause import Clause
-    from ..runner.outcome import Finding, Outcome
+    from conformance.clauses.clause import Clause
+
     from .known_failures import Entry
+    from .outcome import Finding, Outcome
 
 Certificate = dict[str, Any]
 
 FORMAT = 1
 FILE = "certificate.json"
 EXIT_CODES = {"failed": 1, "incomplete": 3, "partial": 0, "known-failures": 0, "certified": 0}
-
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Control characters spelled out, so that text cannot steer a terminal or break XML."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def clause_entry(

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..runner.outcome import Outcome
+    from .outcome import Outcome
 
 
 def shortfall(outcome: "Outcome", listed: Collection[str]) -> dict[str, Any]:

@@ -11,9 +11,11 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
 from packaging.version import Version
 
-from .. import catalogue
-from ..errors import Failure, UsageError
-from .certificate import failures, printable
+from conformance.errors import Failure, UsageError
+from conformance.parts import catalogue
+from conformance.text import printable
+
+from .certificate import failures
 
 FORMAT = 1
 CATEGORIES = ("defect", "by-design", "not-offered", "set-up")

@@ -1,6 +1,7 @@
 """Refuses to save an optimizer that is seen to keep more than its `state` and its `param_groups`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -22,7 +23,7 @@ def _refuse_additions(optimizer: Optimizer) -> None:
     if is_inherited and not _torch_private.hooks(optimizer, "state_dict_post"):
         return
     own = optimizer.state_dict()
-    added: set[object] = set(own) - {"state", "param_groups"}
+    added: set[Any] = set(own) - {"state", "param_groups"}
     added |= _keys(own.get("state", {}).values()) - _keys(optimizer.state.values())
     added |= _keys(own.get("param_groups", ())) - _keys(optimizer.param_groups)
     if added:

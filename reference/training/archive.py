@@ -64,7 +64,7 @@ def from_bytes(content: bytes, device: torch.device) -> Any:
 
 
 def _load(file: BinaryIO, device: torch.device) -> Any:
-    def place(storage: torch.UntypedStorage, saved_on: str) -> Any:
+    def place(storage: Any, saved_on: str) -> Any:
         """What was on the CPU stays there. What was on any card goes to this rank's device."""
         if saved_on == "cpu" or device.type == "cpu":
             return storage

@@ -52,7 +52,7 @@ class Backup:
         for module in self._model.modules():
             self._keep_tables(_torch_private.buffer_tables(module))
         self._keep_tensors(buffers.transient(self._model).values())
-        registered = dict(self._model.named_parameters(remove_duplicate=False))
+        registered: dict[str, Tensor] = dict(self._model.named_parameters(remove_duplicate=False))
         registered |= dict(self._model.named_buffers(remove_duplicate=False))
         state = part.state_dict()
         for name, value in state.items():

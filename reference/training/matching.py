@@ -50,7 +50,7 @@ def paired_groups(optimizer: NamedOptimizer, saved: Sequence[Group], in_order: b
     waiting = [(names.identity(names.of(group)), group) for group in optimizer.param_groups]
     if len(saved) != len(waiting):
         raise ValueError(f"it has {len(saved)} parameter groups, and this trainer {len(waiting)}: {_SAME_RECIPE}")
-    pairs = []
+    pairs: list[tuple[Group, Group]] = []
     for group in saved:
         identities = [identity for identity, _ in waiting]
         identity = names.identity(group["params"])

@@ -3,7 +3,7 @@
 import contextlib
 from functools import cache, partial
 
-from conformance import catalogue
+from conformance.parts import catalogue
 from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings

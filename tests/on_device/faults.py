@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from conformance import catalogue
+from conformance.parts import catalogue
 from conformance.ranks import devices
 from conformance.ranks.launcher import Placement
 from conformance.runner.settings import LARGEST_NEEDED

@@ -72,11 +72,11 @@ def test_the_oracle_of_the_suite_agrees_with_ddp():
     def distances():
         import torch.distributed as dist
 
-        from conformance.replicate import oracle
-        from conformance.replicate.cases import Block, Training
-        from conformance.replicate.passes import Evaluate, Train
-        from conformance.replicate.side import Side
-        from conformance.subject import Subject
+        from conformance.clauses.subject import Subject
+        from conformance.parts.replicate import oracle
+        from conformance.parts.replicate.cases import Block, Training
+        from conformance.parts.replicate.passes import Evaluate, Train
+        from conformance.parts.replicate.side import Side
 
         subject = Subject(reference, torch.device("cpu"), dist.get_rank(), 3)
         blocks = [Block(kind) for kind in ("attention", "embedding", "dropout", "conv")]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ... import limits
-from ...errors import CannotRun, Mismatch, UsageError
-from ...ranks import shared_launcher
-from ..messages import printable_errors, warn
+from conformance import limits
+from conformance.checks.messages import printable_errors, warn
+from conformance.errors import CannotRun, Mismatch, UsageError
+from conformance.ranks import shared_launcher
+
 from .layout import Layout, Setup
 
 PROPERTIES = ("split", "ranks", "resume", "reshard")

@@ -9,11 +9,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from ...containers import map_tensors, tensors_in
-from ...errors import UsageError
-from ...ranks import sending
-from ...training.baseline import identical
-from ...training.seeds import seed_everything
+from conformance.compare.containers import map_tensors, tensors_in
+from conformance.errors import UsageError
+from conformance.ranks import sending
+from conformance.training.baseline import identical
+from conformance.training.seeds import seed_everything
 
 _ARRAYS = (Tensor, numpy.ndarray)
 

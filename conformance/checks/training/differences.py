@@ -2,8 +2,9 @@
 
 import torch
 
-from ...compare.closeness import widen
-from ...training.baseline import Baseline, Course, first_difference
+from conformance.compare.closeness import widen
+from conformance.training.baseline import Baseline, Course, first_difference
+
 from .layout import Layout
 from .runs import Plan, Runs
 

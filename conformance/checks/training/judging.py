@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from ...errors import CannotRun, UsageError
-from ...training.baseline import identical
+from conformance.errors import CannotRun, UsageError
+from conformance.training.baseline import identical
+
 from . import resuming, splitting
 from .differences import exact_difference
 from .layout import ALONE, Layout

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...errors import UsageError
-from ...ranks import hardware
-from ...training.baseline import Weights
-from ...training.noise import Noise
-from ...training.seeds import seed_everything
-from ...training.trainers import weights_of
+from conformance.errors import UsageError
+from conformance.ranks import hardware
+from conformance.training.baseline import Weights
+from conformance.training.noise import Noise
+from conformance.training.seeds import seed_everything
+from conformance.training.trainers import weights_of
+
 from .batches import Batch
 from .layout import Setup
 from .watch import Traits, Watch

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...compare import tolerance
-from ...training.baseline import first_difference
+from conformance.compare import tolerance
+from conformance.training.baseline import first_difference
+
 from .differences import distant_difference, exact_difference, natural_cause, other_names
 from .layout import Layout
 from .report import Report

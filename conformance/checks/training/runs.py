@@ -7,9 +7,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ...errors import Failure, RankFailed, UsageError
-from ...training.baseline import Baseline, Course, Weights, first_difference
-from ..workers import Workers, describe
+from conformance.errors import Failure, RankFailed, UsageError
+from conformance.ranks.user_workers import Workers, describe
+from conformance.training.baseline import Baseline, Course, Weights, first_difference
+
 from .batches import Batch, draw
 from .layout import Layout, Setup
 from .rank import Rank

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 import torch
 
-from ...errors import UsageError
-from ...training.baseline import Course, Deviation
+from conformance.errors import UsageError
+from conformance.training.baseline import Course, Deviation
+
 from .differences import natural_cause, one_skips, other_names, update_factor
 from .layout import ALONE, Layout
 from .report import Report

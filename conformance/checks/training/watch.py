@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from ..._torch_private import tree_leaves
-from ...ranks import hardware
-from ...training.baseline import Weights, identical
+from conformance._torch_private import tree_leaves
+from conformance.ranks import hardware
+from conformance.training.baseline import Weights, identical
 
 _HALVES = (torch.bfloat16, torch.float16)  # the coarsest first
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter_tensor", "reduce_scatter_single")

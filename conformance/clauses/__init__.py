@@ -1,0 +1,1 @@
+"""What a clause and a case are. The clauses themselves are in `parts/`."""

@@ -1,0 +1,1 @@
+"""Finds an implementation, and keeps track of which code ran."""

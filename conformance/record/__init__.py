@@ -1,0 +1,1 @@
+"""The probes that watch a training run, and the record that they write."""

@@ -1,3 +1,0 @@
-"""Importing this registers the clauses. They are listed from the plainest to the strictest, which decides the blame."""
-
-from . import core, strict  # noqa: F401
