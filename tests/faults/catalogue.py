@@ -1,4 +1,8 @@
-"""The planted faults. Each is a few text edits to a correct implementation."""
+"""The planted faults. Each is a few text edits to a correct implementation.
+
+A file is named for the implementation that it edits, and for the part. A fault is blind if its author had not seen
+the checks.
+"""
 
 import shutil
 import tomllib
@@ -16,19 +20,20 @@ class Fault:
     clause: str
     story: str
     edits: list
+    base: Path
     blind: bool
 
     def sources(self):
         """The edited files, by their path in the package."""
-        base, texts = INDEPENDENT if self.blind else REFERENCE, {}
+        texts = {}
         for edit in self.edits:
-            text = texts.get(edit["file"]) or (base / edit["file"]).read_text()
+            text = texts.get(edit["file"]) or (self.base / edit["file"]).read_text()
             assert text.count(edit["old"]) == 1, f"{self.name}: {edit['old']!r} is not once in {edit['file']}"
             texts[edit["file"]] = text.replace(edit["old"], edit["new"])
         return texts
 
     def plant(self, folder):
-        return write_package(INDEPENDENT if self.blind else REFERENCE, self.sources(), folder)
+        return write_package(self.base, self.sources(), folder)
 
 
 def write_package(base, sources, folder):
@@ -40,17 +45,23 @@ def write_package(base, sources, folder):
     return str(package / "__init__.py")
 
 
-def _read(*globs):
-    faults = [
-        Fault(**entry, blind=file.name.startswith("blind"))
-        for glob in globs
-        for file in sorted(HERE.glob(glob))
-        for entry in tomllib.loads(file.read_text())["fault"]
-    ]
-    by_name = {fault.name: fault for fault in faults}
-    assert len(by_name) == len(faults), f"names used twice: {[f.name for f in faults if by_name[f.name] is not f]}"
+def _read(glob, base, blind):
+    faults = []
+    for file in sorted(HERE.glob(glob)):
+        for entry in tomllib.loads(file.read_text())["fault"]:
+            faults.append(Fault(**entry, base=base, blind=blind))
+    return faults
+
+
+def _by_name(faults):
+    by_name = {}
+    for fault in faults:
+        assert fault.name not in by_name, f"two faults are called {fault.name}"
+        by_name[fault.name] = fault
     return by_name
 
 
-FAULTS = _read("blind*.toml", "sighted*.toml")
-DEVICE_FAULTS = _read("device.toml")
+_BLIND = _read("independent_*.toml", INDEPENDENT, blind=True)
+_SIGHTED = _read("reference_*.toml", REFERENCE, blind=False)
+FAULTS = _by_name(_BLIND + _SIGHTED)
+DEVICE_FAULTS = _by_name(_read("device.toml", REFERENCE, blind=False))

@@ -1,7 +1,7 @@
 """A second implementation of all four parts, written from the specification alone.
 
 It takes another road wherever the specification leaves one open, so a check that it fails is a suspected false alarm.
-The faults in ``tests/faults/blind_*.toml`` are edits of this text: keep them in step when changing it.
+The faults in ``tests/faults/independent_*.toml`` are edits of this text: keep them in step when changing it.
 """
 
 from .named import NamedOptimizer
