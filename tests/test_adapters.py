@@ -30,7 +30,7 @@ def test_the_documented_trainer_passes_the_core(certify):
 
 def test_the_manual_shows_that_trainer():
     code = EXAMPLE.read_text().partition("\n\n")[2]
-    assert f"```python\n{code}```" in (ROOT / "docs" / "certify-a-trainer.md").read_text()
+    assert f"```python\n{code}```" in (ROOT / "docs" / "adapters.md").read_text()
 
 
 @pytest.mark.parametrize("name", sorted(bundled().keys() - {"reference"}))
