@@ -46,7 +46,7 @@ Set-up waits until the first forward. The judges are plain DDP on a twin model, 
 process. Where they disagree, DDP decides. Buffers, sparse gradients and the root's hooks that use weights are
 strict.""",
     "trainer": """\
-`make_trainer(model, recipe)`, which returns a trainer. [The manual](adapters.md#a-trainer) has the methods and the recipe.
+`make_trainer(model, recipe)`, which returns a trainer. [The manual](adapters.md) has the methods and the recipe.
 
 The judge is plain PyTorch in one process, on the whole batch. `NotImplementedError` from `make_trainer` says that a
 feature is not offered, which fails the clause that owns the feature and no other. A checkpoint is refused by an

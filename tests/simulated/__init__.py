@@ -1,1 +1,1 @@
-"""A simulated accelerator, `sim`, on which the suite's device code runs without a GPU. See docs/gpu.md."""
+"""A simulated accelerator, `sim`, for device code without a GPU. See docs/contributing/simulated-device.md."""
