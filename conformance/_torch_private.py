@@ -1,6 +1,7 @@
 """Every private name of torch that the suite relies on."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +11,19 @@ from torch.distributed._composable.replicate import replicate as replicate
 from torch.distributed._shard import sharded_tensor as sharded_tensor
 from torch.distributed._shard import sharding_spec as sharding_spec
 from torch.distributed.optim import _NamedOptimizer
+from torch.library import _scoped_library
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 NamedOptimizer: Any = _NamedOptimizer
 ShardedTensor = sharded_tensor.ShardedTensor
+BatchNorm = _BatchNorm
+scoped_library = _scoped_library
+MODULE_CALL = "_call_impl"  # the method of nn.Module that runs a module's hooks and its forward
+# `clip_grad_norm_` looks the first one up at each call, however it was imported itself.
+CLIPPING_FUNCTIONS = ((nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_"))
 
 
 def set_ignore_list(module: nn.Module, names: Iterable[str]) -> None:
@@ -42,6 +51,41 @@ def attention_backwards(key: str) -> list[str]:
             if torch._C._dispatch_has_kernel_for_dispatch_key(operator, key):
                 found.append(operator)
     return found
+
+
+def has_kernel(operator: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` has wrapped it, so that it has no memory of its own."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Hides operators from `__torch_function__`, and from the transforms of `torch.func`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """Of a DTensor. Unlike `to_local()`, it is the same object each time."""
+    values = tensor._local_tensor
+    return values.wait() if hasattr(values, "wait") else values
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """Also those that are None."""
+    return dict(module._buffers)
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Any]:
+    return {name: one for name, one in module._buffers.items() if name not in module._non_persistent_buffers_set}
 
 
 def forget_compilations() -> None:

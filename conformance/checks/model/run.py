@@ -13,7 +13,7 @@ from conformance.errors import UsageError
 from conformance.ranks import hardware
 from conformance.record.store import Record, digest
 from conformance.training.loop import Loop
-from conformance.training.seeds import seed_everything
+from conformance.record.generators import seed_everything
 
 from .job import Job
 

@@ -7,7 +7,7 @@ import torch
 
 from conformance.compare import inventory, tolerance
 from conformance.compare.inventory import Inventory
-from conformance.training.seeds import seed_everything
+from conformance.record.generators import seed_everything
 
 from .job import Coupling, Job
 from .loop import OptimizerLoop

@@ -14,7 +14,7 @@ from conformance.compare import inventory
 from conformance.compare.inventory import Inventory
 from conformance.ranks import hardware
 from conformance.training.loop import Loop
-from conformance.training.seeds import seed_everything
+from conformance.record.generators import seed_everything
 
 from .job import Concessions
 

@@ -13,7 +13,7 @@ from conformance.compare.containers import map_tensors, tensors_in
 from conformance.errors import UsageError
 from conformance.ranks import sending
 from conformance.training.baseline import identical
-from conformance.training.seeds import seed_everything
+from conformance.record.generators import seed_everything
 
 _ARRAYS = (Tensor, numpy.ndarray)
 

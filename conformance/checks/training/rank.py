@@ -11,7 +11,7 @@ from conformance.errors import UsageError
 from conformance.ranks import hardware
 from conformance.training.baseline import Weights
 from conformance.training.noise import Noise
-from conformance.training.seeds import seed_everything
+from conformance.record.generators import seed_everything
 from conformance.training.trainers import weights_of
 
 from .batches import Batch

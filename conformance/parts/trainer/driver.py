@@ -19,7 +19,7 @@ from conformance.errors import Mismatch, settled
 from conformance.ranks import hardware
 from conformance.training import refusals
 from conformance.training.baseline import Course
-from conformance.training.seeds import seed_everything
+from conformance.record.generators import seed_everything
 from conformance.training.trainers import as_bytes, weights_of
 
 from . import batches, damage, models, recipes

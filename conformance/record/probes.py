@@ -1,0 +1,21 @@
+"""What a run is asked to watch and to arrange. Importing this needs no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .records import Precision
+
+
+@dataclass(frozen=True)
+class Probes:
+    """The defaults give a natural run, which changes nothing."""
+
+    controlled: bool = False  # remove what depends on the split by nature
+    keeps_autocast: bool = False  # though the run is controlled
+    freezes_buffers: bool = False  # each forward starts from the first one's buffers
+    keeps_state: bool = False  # record all that a resume must bring back
+    generators_from: tuple[Path, int] | None = None  # a record, and how many of its updates came before this run
+    noise_seed: int | None = None  # add noise of the size of a rounding
+    noise_precision: Precision = Precision()
+    watches_precision: bool = False
+    traces_update: int | None = None  # record the activations of this update, and their gradients
