@@ -12,9 +12,7 @@ from conformance._torch_private import is_in_backward, tree_leaves
 from conformance.compare.gathering import whole
 
 from .names import unwrapped
-from .records import Activation
-
-INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = "input", "output", "output gradient", "input gradient"
+from .records import INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Activation
 
 
 class ActivationProbe:
@@ -62,4 +60,4 @@ class ActivationProbe:
             new = Activation(values.sum(0).numpy(), values.square().sum().item(), len(values))
         known = self._activations.setdefault((name, side), new)
         if known is not new and known.sums.shape == new.sums.shape:
-            known.sums, known.squares, known.rows = known.sums + new.sums, known.squares + new.squares, known.rows + new.rows
+            self._activations[name, side] = known + new

@@ -74,7 +74,7 @@ def persistent_tensors(roots: Iterable[nn.Module], trained: set[Tensor]) -> dict
         for path, owner in root.named_modules():
             tensors = dict(owner.named_parameters(recurse=False)) | _torch_private.persistent_buffers(owner)
             for name, tensor in tensors.items():
-                if tensor is None or tensor in trained or tensor.requires_grad and tensor.grad_fn is not None:
+                if tensor is None or tensor in trained:
                     continue
                 if measuring.has_values(tensor):
                     found.setdefault(unwrapped(f"{path}.{name}".removeprefix(".")), []).append(measuring.digest(tensor))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from conformance import _torch_private
 from conformance.compare import tolerance
 
 from . import measuring
@@ -37,7 +38,7 @@ class RoundingNoise:
         is_layer = next(module.children(), None) is None
         if self._precision.forward == "float32" or not is_layer or type(output) is not Tensor:
             return output
-        if not output.is_floating_point() or not output.requires_grad:
+        if not output.is_floating_point() or not output.requires_grad or _torch_private.is_traced(output):
             return output
         size = _ACTIVATION_ULPS * torch.finfo(getattr(torch, self._precision.forward)).eps
         factors = 1 + size * torch.randn(output.shape, generator=self._activations)

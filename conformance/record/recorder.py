@@ -121,7 +121,7 @@ class Recorder:
         with self.measuring():
             if self.number <= _SEARCHED_UPDATES:
                 self.search()
-            self._note_generators("start")
+            self._note_state("start")
             if self.probes.controlled:
                 self._control.turn_tf32_off()
                 self._own_generators = [(one, generators.position(one)) for one in self._live.generators]
@@ -136,7 +136,7 @@ class Recorder:
 
     def optimizer_begins(self) -> None:
         """The first optimizer of this update is about to change the weights."""
-        if self.probes.keeps_state:
+        if self.probes.keeps_state and not self.probes.controlled and self.noise is None:
             self._schedulers.discover(self._live)
             self._schedulers.take_copies(self._live)
 
@@ -147,7 +147,6 @@ class Recorder:
         with self.measuring():
             update.generator_digests["end"] = generators.digest(generators.states())
             self._record_weights(update, listed or {})
-            update.loss_scales = [scaler.state_dict() for scaler in self._live.scalers if scaler.is_enabled()]
         self.facts.updates += 1
         self._write(records.update_file(self.folder, self.rank, self.facts.updates), update)
 
@@ -187,8 +186,10 @@ class Recorder:
         except OSError as error:
             raise CannotRun(f"cannot write to {self.folder} ({error.strerror}): set TMPDIR to another disk") from None
 
-    def _note_generators(self, moment: str) -> None:
+    def _note_state(self, moment: str) -> None:
+        """At the start of an update and again at its first forward, since some code restores its state in between."""
         assert self.update is not None
+        self.update.loss_scales = [scaler.state_dict() for scaler in self._live.scalers if scaler.is_enabled()]
         states = generators.states()
         self.update.generator_digests[moment] = generators.digest(states)
         if self.probes.keeps_state:
@@ -251,7 +252,7 @@ class Recorder:
         if self.update is None or self._has_forward:
             return
         self._has_forward = True
-        self._note_generators("forward")
+        self._note_state("forward")
         if self.probes.keeps_state and self.rank == 0:
             trained = set(self.optimizer_probe.parameters())
             self.update.module_tensors = buffers.persistent_tensors(self._live.roots(), trained)

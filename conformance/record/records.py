@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from .summary import Summaries, Summary, joined
 
 Options = dict[str, Any]  # of a parameter group, as plain numbers
+INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = "input", "output", "output gradient", "input gradient"  # of a module
 
 
 class Sample(NamedTuple):
@@ -67,6 +68,9 @@ class Activation:
     sums: Any
     squares: float
     rows: int
+
+    def __add__(self, other: "Activation") -> "Activation":
+        return Activation(self.sums + other.sums, self.squares + other.squares, self.rows + other.rows)
 
 
 @dataclass

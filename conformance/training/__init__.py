@@ -1,1 +1,1 @@
-"""The one training loop, and what goes into it. The parts and the checks share them."""
+"""Judges training runs: a driver makes them, and each property is a function of their records."""

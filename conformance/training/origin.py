@@ -1,0 +1,213 @@
+"""Says where a difference begins: in a module's forward or backward, in some gradients, or after them."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+
+import numpy
+
+from conformance.record import summary
+from conformance.record.records import INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Activation, Precision, RunRecord
+
+from .comparison import Comparison, Deviation, common_factor, times
+from .driver import BrokeDown, TrainingRun
+from .stages import GRADIENT, RATES, UNCLIPPED
+
+SAME, DIFFERS, UNMATCHED = "same", "differs", "not matched"
+_MOST_PATTERNS = 4
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`name` is a module, a pattern of parameters, or a stage."""
+
+    name: str
+    sentence: str
+
+
+def find(comparison: Comparison, deviation: Deviation, other: str = "the baseline's") -> Origin:
+    """`other` is what to call the expected run."""
+    if deviation.stage == RATES:
+        return Origin("the rates", "The gradients are right, so look at the scheduler and at how the rate is set.")
+    if deviation.stage not in (UNCLIPPED, GRADIENT):
+        return _after_the_gradients(comparison, deviation, other)
+    if deviation.stage == GRADIENT and deviation.factors.keys() <= comparison.compared[UNCLIPPED]:
+        return Origin("the clipping", "The gradients are right until they are clipped, so look at the clipping's norm.")
+    parameters = _in_parameters(deviation, other)
+    module = _in_a_module(comparison, deviation.number)
+    if module is None:
+        return parameters
+    return Origin(module.name, f"{module.sentence} {parameters.sentence}")
+
+
+def _after_the_gradients(comparison: Comparison, deviation: Deviation, other: str) -> Origin:
+    sentences = []
+    factor = comparison.update_factor(deviation.number)
+    if factor is not None and abs(factor - 1) > 0.05:
+        sentences.append(f"The update is {times(factor)} {other}.")
+    if deviation.factors.keys() & comparison.compared[GRADIENT]:
+        sentences.append("The gradients and rates are right, so look at the optimizer and at what follows its step.")
+        return Origin("the optimizer", " ".join(sentences))
+    patterns = _patterns(list(deviation.factors), deviation.others)
+    if deviation.others:
+        sentences.append(f"Only {_listed(patterns)} differ.")
+    return Origin(patterns[0] if deviation.others else "the update", " ".join(sentences))
+
+
+# Parameters
+
+
+def _in_parameters(deviation: Deviation, other: str) -> Origin:
+    factor = common_factor([*deviation.factors.values(), *[1.0] * len(deviation.others)])
+    odd = [name for name, one in deviation.factors.items() if not (factor and one and _close(one, factor))]
+    if factor is not None and not odd and not deviation.others:
+        cause = "a sum in place of a mean" if factor > 1 else "a division too many, or a missing factor"
+        return Origin("all gradients", f"Every gradient is {times(factor)} {other}, as from {cause}.")
+    rest = "all others are right"
+    if not deviation.others:
+        if factor is None or not odd:
+            return Origin("all gradients", "Every gradient differs, and not by one factor.")
+        rest = f"all others are {times(factor)} {other}"
+    names = odd if not deviation.others else list(deviation.factors)
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        one = deviation.factors[name]
+        groups.setdefault("wrong" if one is None or _close(one, 1) else f"{times(round(one, 2))} {other}", []).append(name)
+    everything = [*deviation.factors, *deviation.others]
+    patterns = {how: _patterns(members, everything) for how, members in groups.items()}
+    parts = [f"{_listed(found)}: {how}" for how, found in list(patterns.items())[:_MOST_PATTERNS]]
+    return Origin(next(iter(patterns.values()))[0], f"The gradients of {'; '.join(parts)}; {rest}.")
+
+
+def _close(one: float, other: float) -> bool:
+    return abs(one - other) <= 0.02 * abs(other)
+
+
+def _patterns(names: list[str], everything: list[str]) -> list[str]:
+    """For each name the widest pattern that covers no parameter outside `names`."""
+    outside = set(everything) - set(names)
+    patterns = []
+    for name in names:
+        module = name.rpartition(".")[0] or name
+        candidates = [_starred(module, 1), _starred(module, 0), _starred(name, 1), module, name]
+        fitting = [one for one in candidates if not any(_covers(one, other) for other in outside)]
+        shared = [one for one in fitting if "*" not in one or _covers_several(one, names)]
+        patterns.append((shared or [name])[0])
+    return list(dict.fromkeys(patterns))
+
+
+def _starred(name: str, count: int) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=count)
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return _match(pattern, name) is not None
+
+
+def _covers_several(pattern: str, names: list[str]) -> bool:
+    return len({_match(pattern, name) for name in names} - {None}) > 1
+
+
+def _match(pattern: str, name: str) -> str | None:
+    found = re.match(re.escape(pattern).replace(r"\*", r"\d+") + r"(?![^.])", name)
+    return found[0] if found else None
+
+
+def _listed(patterns: list[str]) -> str:
+    shown = [f"`{pattern}`" for pattern in patterns[:_MOST_PATTERNS]]
+    if len(patterns) > _MOST_PATTERNS:
+        shown.append(f"{len(patterns) - _MOST_PATTERNS} more")
+    if len(shown) == 1:
+        return shown[0]
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"
+
+
+# Modules
+
+
+def _in_a_module(comparison: Comparison, number: int) -> Origin | None:
+    try:
+        found = _traced(comparison, comparison.found, number - comparison.done)
+        expected = _traced(comparison, comparison.expected, number)
+    except BrokeDown:
+        return None  # the probe is only there to explain
+    traces = _Traces(found, number - comparison.done, expected, number, comparison.round_off.precision)
+    statuses = {key: traces.status(*key) for key in traces.order}
+    table: dict[str, dict[str, str]] = {}
+    for (name, side), status in statuses.items():
+        table.setdefault(name, {})[side] = status
+    origin = None
+    for name, side in statuses:
+        if side == OUTPUT and table[name].get(INPUT) == SAME and table[name][side] == DIFFERS:
+            origin = Origin(name, f"It begins in the forward of `{name}`: its output differs, and its input does not.")
+        if side == INPUT_GRADIENT and table[name].get(OUTPUT_GRADIENT) == SAME and table[name][side] == DIFFERS:
+            sentence = f"It begins in the backward of `{name}`: it gets the right gradient, and passes on a wrong one."
+            origin = Origin(name, sentence)
+        if origin is not None:
+            table[name][side] = "differs first"
+            break
+    comparison.driver.module_stages = comparison.driver.module_stages or table
+    return origin
+
+
+def _traced(comparison: Comparison, run: TrainingRun, number: int) -> RunRecord:
+    plan = replace(run.plan.probing(traces_update=number, keeps_state=False), updates=number)
+    return comparison.driver.run(plan).record
+
+
+class _Traces:
+    """The activations of one update in two runs."""
+
+    def __init__(
+        self, found: RunRecord, number: int, expected: RunRecord, expected_number: int, precision: Precision
+    ) -> None:
+        self._runs = (found, number), (expected, expected_number)
+        self._tolerance = 1e-4 if precision.forward == "float32" else 0.05
+        keys = [key for update in expected.by_rank(expected_number) for key in update.activations]
+        self.order = sorted(dict.fromkeys(keys), key=lambda key: key[1] in (OUTPUT_GRADIENT, INPUT_GRADIENT))
+        # Each rank's loss is a mean over its own rows, so its gradients are larger until they are averaged.
+        self._gradient_factor = 1.0
+        for name, side in self.order:
+            pairs = self._pairs(name, side) if side == OUTPUT_GRADIENT else []
+            if pairs and pairs[0][1].squares:
+                self._gradient_factor = summary.factor(pairs[0][0].sums, pairs[0][1].sums) or 1.0
+                break
+
+    def status(self, name: str, side: str) -> str:
+        factor = self._gradient_factor if side in (OUTPUT_GRADIENT, INPUT_GRADIENT) else 1.0
+        pairs = self._pairs(name, side)
+        if not pairs:
+            return UNMATCHED
+        if all(self._agree(found.sums, expected, factor, found.squares) for found, expected in pairs):
+            return SAME
+        if len(pairs) > 1 and self._agree(sum(found.sums for found, _ in pairs), pairs[0][1], factor):
+            return UNMATCHED  # partial sums, which a later module may add up
+        return DIFFERS
+
+    def _pairs(self, name: str, side: str) -> list[tuple[Activation, Activation]]:
+        """Ways to put the ranks' rows together that give as many rows as the expected run has."""
+        found, expected = (_assemblies(record, number, (name, side)) for record, number in self._runs)
+        for wanted in expected:
+            fitting = [one for one in found if one.rows == wanted.rows and one.sums.shape == wanted.sums.shape]
+            if fitting:
+                return [(one, wanted) for one in fitting]
+        return []
+
+    def _agree(self, sums: numpy.ndarray, expected: Activation, factor: float, squares: float | None = None) -> bool:
+        size = math.sqrt(expected.squares)
+        if squares is not None and abs(math.sqrt(squares) / abs(factor) - size) > self._tolerance * size:
+            return False
+        allowed = self._tolerance * (size + numpy.linalg.norm(expected.sums))
+        return bool(numpy.linalg.norm(sums / factor - expected.sums) <= allowed)
+
+
+def _assemblies(record: RunRecord, number: int, key: tuple[str, str]) -> list[Activation]:
+    """One rank of each share of the rows, for each choice of that rank. And all ranks, as under sequence parallelism."""
+    by_share: dict[int, list[Activation]] = {}
+    for rank, update in enumerate(record.by_rank(number)):
+        if key in update.activations:
+            by_share.setdefault(record.share_of(rank)[0], []).append(update.activations[key])
+    choices = [list(choice) for choice in zip(*by_share.values(), strict=False)]
+    if len(choices) > 1:
+        choices.append([one for holders in by_share.values() for one in holders])
+    return [sum(choice[1:], choice[0]) for choice in choices if len({one.sums.shape for one in choice}) == 1]
