@@ -1,21 +1,23 @@
-"""Checks a user's whole training loop, as a closed box: batches go in, and weights come out."""
+"""Checks a user's whole training loop, given as an object with `step` and `weights`."""
 
+import contextlib
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from conformance import limits
-from conformance.checks.messages import printable_errors, warn
-from conformance.errors import CannotRun, Mismatch, UsageError
+from conformance.errors import UsageError
 from conformance.ranks import shared_launcher
+from conformance.result import Result
+from conformance.training import judging
+from conformance.training.layout import Layout, Setup
+from conformance.training.loops.driver import LoopDriver, LoopSettings
 
-from .layout import Layout, Setup
+from . import arguments
+from .messages import printable_errors, warn
 
 PROPERTIES = ("split", "ranks", "resume", "reshard")
-_MOST_STEPS = 1000
-_MOST_MICRO_BATCHES = 64
 
 
 def check_training(
@@ -30,50 +32,89 @@ def check_training(
     device: str = "cpu",
     share_devices: bool = False,
     timeout: float = 120,
-) -> None:
-    """Assert that a training loop gives the same weights however it is shared out, and when it is resumed.
+) -> Result:
+    """Assert that a training loop trains alike however it is shared out, and when it is resumed.
 
-    `build(setup)` returns an object with `step(batches)`, `weights()` and perhaps `save(folder)` and `load(folder)`.
-    `batch(step)` is the whole batch of a step, which is cut by rows. The baseline is `plain`, or else `build`, on one
-    rank with one micro-batch. `only` picks from split, ranks, resume and reshard. `timeout` is seconds for one call.
-    Raises `AssertionError` on a fault, `CannotRun` where it cannot be judged, and `UsageError` for bad arguments.
+    Args:
+        build: `build(setup)` returns a trainer with `step(batches)` and `weights()`. It may have `save(folder)` and
+            `load(folder)`, and under model parallelism `data_share`.
+        batch: `batch(step)` returns the whole batch of a step, which is cut by rows.
+        plain: A second `build`, for the baseline. Without it the baseline is `build` on one rank.
+        steps: The length of a run.
+        world_sizes: Each of these, and 1, is tried with each number of micro-batches.
+        micro_batches: How many a rank gets for one step.
+        only: Some of "split", "ranks", "resume" and "reshard".
+        device: A type of device, with a card for each rank.
+        share_devices: Let ranks share a card if there are too few.
+        timeout: Seconds for one call of `build` or of a method.
+
+    Returns:
+        What was checked and what was not. Each of its notes is also given as a warning.
+
+    Raises:
+        AssertionError: If a property fails.
+        CannotRun: If a property cannot be judged, or the check does not fit on this machine.
+        UsageError: If an argument is wrong, or the baseline raises.
+
+    Examples:
+        >>> import torch, torchcert
+        >>> class Loop:
+        ...     def __init__(self, setup):
+        ...         self.model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        ...         self.optimizer = torch.optim.AdamW(self.model.parameters())
+        ...     def step(self, batches):
+        ...         self.optimizer.zero_grad()
+        ...         for rows in batches:
+        ...             (self.model(rows).square().mean() / len(batches)).backward()
+        ...         self.optimizer.step()
+        ...     def weights(self):
+        ...         return self.model.module.state_dict()
+        >>> torchcert.check_training(Loop, lambda step: torch.randn(12, 4), only=["split", "ranks"]).verdict
+        'passed'
     """
     __tracebackhide__ = True
-    for name, function in {"build": build, "batch": batch, "plain": build if plain is None else plain}.items():
+    for name, function in {"build": build, "batch": batch, "plain": plain or build}.items():
         if not callable(function):
             raise UsageError(f"{name} is a {type(function).__name__} object: pass a function")
-    limits.require_count("steps", steps, 1, _MOST_STEPS)
+    limits.require_count("steps", steps, 1, arguments.MOST_UPDATES)
     limits.require_timeout("timeout", timeout)
-    sizes = _counts("world_sizes", world_sizes, limits.MOST_RANKS)
-    pieces = _counts("micro_batches", micro_batches, _MOST_MICRO_BATCHES)
-    wanted = PROPERTIES if only is None else _listed("only", only)
-    for name in wanted:
-        limits.require_choice("a property in only", name, PROPERTIES)
+    layouts = arguments.layouts(world_sizes, micro_batches)
+    wanted = arguments.properties(only, PROPERTIES)
+    updates = steps if {"resume", "reshard"}.isdisjoint(wanted) else max(steps, 2)  # one must follow the restart
+    settings, result = LoopSettings(build, plain, str(device), share_devices, timeout), Result()
 
-    shared_launcher()  # first, so that its servers import torch while this process does
-    with warnings.catch_warnings(action="ignore"):  # torch warns of its own deprecations on import
-        from .judging import judge
-        from .runs import Runs
-
-    scratch = shared_launcher().folder  # it goes however this process ends
-    layouts = sorted(Layout(size, count) for size in {1, *sizes} for count in pieces)
-    with printable_errors(), tempfile.TemporaryDirectory(dir=scratch) as folder:
-        with Runs(build, plain, steps, str(device), timeout, share_devices) as runs:
-            report = judge(runs, batch, layouts, wanted, Path(folder))
-        if report.faults or report.undecided:
-            raise (Mismatch if report.faults else CannotRun)(str(report))
-    for remark in report.remarks:
-        warn(remark)
+    # The launcher's folder goes when this process ends, however it does.
+    with printable_errors(), tempfile.TemporaryDirectory(dir=shared_launcher().folder) as folder:
+        with contextlib.closing(LoopDriver(settings, layouts, updates, wanted, Path(folder))) as driver:
+            driver.draw_batches(batch, steps)
+            driver.layouts = _dividing(driver, result)
+            judging.judge(driver, result)
+        for name in PROPERTIES:
+            result.add(name, "not checked", "only leaves it out")
+        result.require_passed()
+    for note in result.notes:
+        warn(note)
+    return result
 
 
-def _listed(name: str, values: Any) -> list[Any]:
-    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    if not listed:
-        raise UsageError(f"{name} is empty: give at least one value")
-    return listed
-
-
-def _counts(name: str, values: Any, most: int) -> set[int]:
-    for value in (listed := _listed(name, values)):
-        limits.require_count(f"each of {name}", value, 1, most)
-    return set(map(int, listed))
+def _dividing(driver: LoopDriver, result: Result) -> list[Layout]:
+    """The layouts among which the rows can be shared evenly."""
+    rows = sorted({batch.rows for batch in driver.batches})
+    fitting = []
+    for layout in driver.layouts:
+        is_even = all(count % layout.pieces == 0 for count in rows)
+        if is_even or all(count % (driver.shares(layout) * layout.micro_batches) == 0 for count in rows):
+            fitting.append(layout)
+    left_out = [layout for layout in driver.layouts if layout not in fitting]
+    size = f"a batch of {' or '.join(map(str, rows))} rows"
+    on_ranks = [layout for layout in left_out if layout.ranks > 1]
+    if on_ranks and all(layout.ranks == 1 for layout in fitting):
+        raise UsageError(
+            f"{size} cannot be cut for any layout on several ranks: give it a multiple of {on_ranks[0].pieces}"
+        )
+    if not fitting:
+        raise UsageError(f"{size} cannot be cut into {left_out[0].pieces} equal pieces: give it a multiple of that")
+    if left_out:
+        names = "; ".join(map(str, left_out))
+        result.note(f"{size} cannot be cut into equal pieces for these, which are left out: {names}")
+    return fitting

@@ -54,7 +54,9 @@ class FixedDraws:
             kernels[name] = partial(self._with_fixed_seed, name)
         for device_type in {"cpu", self._device.type}:
             key = _torch_private.dispatch_key(device_type)
-            hooks.wrap_kernels(key, {name: one for name, one in kernels.items() if _torch_private.has_kernel(name, key)})
+            hooks.wrap_kernels(
+                key, {name: one for name, one in kernels.items() if _torch_private.has_kernel(name, key)}
+            )
         for name in (*_NUMPY, *_NUMPY_OTHERS):
             hooks.wrap(numpy.random, name, partial(self._from_numpy, name))
         for name in _PYTHON:
@@ -75,7 +77,13 @@ class FixedDraws:
         self._draws.add(Draw(kind.partition(".")[0].strip("_"), tuple(shape), users_line()))
 
     def _fill(
-        self, name: str, formula: Callable[..., Any], kernel: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
+        self,
+        name: str,
+        formula: Callable[..., Any],
+        kernel: Callable[..., Any],
+        tensor: Tensor,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
         if not self._applies() or tensor.numel() == 0:
             return kernel(tensor, *args, **kwargs)

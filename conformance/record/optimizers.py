@@ -167,7 +167,9 @@ class OptimizerProbe:
         self._seen_in_update.add(id(optimizer))
         with self._owner.measuring():
             parameters = self._named(_parameters_of(optimizer))
-            update.before.update(self.summaries(one for one in parameters if self.names.of(one)[0] not in update.before))
+            update.before.update(
+                self.summaries(one for one in parameters if self.names.of(one)[0] not in update.before)
+            )
             for key, state in list(optimizer.state.items()):
                 owner = self.names.of(key)[0] if isinstance(key, Tensor) and self.names.knows(key) else "the optimizer"
                 for path, value in _leaves("", state):

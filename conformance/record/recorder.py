@@ -154,7 +154,9 @@ class Recorder:
         """Those that were drawn from since the update began."""
         for generator, position in self._own_generators:
             if generators.position(generator) != position:
-                self.facts.own_generators.add(f"{type(generator).__module__.partition('.')[0]}.{type(generator).__name__}")
+                self.facts.own_generators.add(
+                    f"{type(generator).__module__.partition('.')[0]}.{type(generator).__name__}"
+                )
 
     def finish(self) -> None:
         self._update_hooks.close()
@@ -209,7 +211,7 @@ class Recorder:
         if not weights:
             weights = {memory_of(tensor): tensor for tensor in listed.values()}
         noise.on_weights(weights.values())
-        if self.number > 1 and self.optimizer_probe.optimizers or self.probes.noise_precision.gradient == "float32":
+        if (self.number > 1 and self.optimizer_probe.optimizers) or self.probes.noise_precision.gradient == "float32":
             return
         for weight in weights.values():
             if weight.requires_grad:

@@ -94,7 +94,9 @@ def describe_difference(what: str, found: Summary, expected: Summary) -> str:
     if found.shape != expected.shape:
         return f"{what} has shape {list(found.shape)}, not {list(expected.shape)}"
     if found.nans + found.infinities != expected.nans + expected.infinities:
-        counts = f"{found.nans + found.infinities} values that are not finite, not {expected.nans + expected.infinities}"
+        counts = (
+            f"{found.nans + found.infinities} values that are not finite, not {expected.nans + expected.infinities}"
+        )
         return f"{what} has {counts}"
     error = numpy.abs(found.sketch - expected.sketch)
     if not error.any():

@@ -72,7 +72,9 @@ def _in_parameters(deviation: Deviation, other: str) -> Origin:
     groups: dict[str, list[str]] = {}
     for name in names:
         one = deviation.factors[name]
-        groups.setdefault("wrong" if one is None or _close(one, 1) else f"{times(round(one, 2))} {other}", []).append(name)
+        groups.setdefault("wrong" if one is None or _close(one, 1) else f"{times(round(one, 2))} {other}", []).append(
+            name
+        )
     everything = [*deviation.factors, *deviation.others]
     patterns = {how: _patterns(members, everything) for how, members in groups.items()}
     parts = [f"{_listed(found)}: {how}" for how, found in list(patterns.items())[:_MOST_PATTERNS]]

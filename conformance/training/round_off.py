@@ -19,7 +19,9 @@ _EPSILONS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 class RoundOff:
     """For one run and one precision. Noisy runs are made only while some comparison needs more of them."""
 
-    def __init__(self, driver: Driver, run: TrainingRun, precision: Precision, unmatched: list[set[str]] | None) -> None:
+    def __init__(
+        self, driver: Driver, run: TrainingRun, precision: Precision, unmatched: list[set[str]] | None
+    ) -> None:
         self._driver, self._run, self._unmatched = driver, run, unmatched
         self.precision = precision
         self._furthest: dict[tuple[int, str, str], float] = {}  # by update, stage and name

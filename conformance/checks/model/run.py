@@ -11,9 +11,9 @@ from conformance.compare import tolerance
 from conformance.compare.containers import map_tensors
 from conformance.errors import UsageError
 from conformance.ranks import hardware
+from conformance.record.generators import seed_everything
 from conformance.record.store import Record, digest
 from conformance.training.loop import Loop
-from conformance.record.generators import seed_everything
 
 from .job import Job
 

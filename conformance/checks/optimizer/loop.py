@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from conformance.compare import inventory
 from conformance.compare.inventory import Inventory
 from conformance.ranks import hardware
-from conformance.training.loop import Loop
 from conformance.record.generators import seed_everything
+from conformance.training.loop import Loop
 
 from .job import Concessions
 

@@ -17,9 +17,9 @@ from conformance.clauses.subject import Subject, trusted
 from conformance.clauses.transcript import Scope, call
 from conformance.errors import Mismatch, settled
 from conformance.ranks import hardware
+from conformance.record.generators import seed_everything
 from conformance.training import refusals
 from conformance.training.baseline import Course
-from conformance.record.generators import seed_everything
 from conformance.training.trainers import as_bytes, weights_of
 
 from . import batches, damage, models, recipes

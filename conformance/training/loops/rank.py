@@ -29,7 +29,9 @@ _PEER_SECONDS = 5  # how long a rank whose load has raised waits for the others 
 class LoopRank:
     def __init__(self, build: Callable[[Setup], Any], plan: Plan, folder: Path) -> None:
         self._build, self._plan, self._folder = build, plan, folder
-        self._setup = Setup(dist.get_rank(), dist.get_world_size(), plan.layout.micro_batches, hardware.current_device())
+        self._setup = Setup(
+            dist.get_rank(), dist.get_world_size(), plan.layout.micro_batches, hardware.current_device()
+        )
         self._recorder = Recorder(plan.probes, folder, self._setup.rank)
         self._listed: Mapping[str, Tensor] | None = None
 
