@@ -3,6 +3,6 @@
 from conformance.checks.model import check_model
 from conformance.checks.optimizer import check_optimizer
 from conformance.checks.training import check_training
-from conformance.checks.training.layout import Setup
+from conformance.training.layout import Setup
 
 __all__ = ["Setup", "check_model", "check_optimizer", "check_training"]

@@ -80,7 +80,8 @@ class BrokeDown(Exception):
 
     def __init__(self, layout: Layout, when: str, kind: Kind, details: str, is_refusal: bool = False) -> None:
         super().__init__(f"with {layout}, {when}: {details}")
-        self.when, self.kind, self.details, self.is_refusal = when, kind, details, is_refusal
+        self.layout, self.when, self.kind, self.details, self.is_refusal = layout, when, kind, details, is_refusal
+        self.is_erratic = False  # the same run has also been seen to work
 
 
 class Driver(ABC):
@@ -106,6 +107,13 @@ class Driver(ABC):
     @abstractmethod
     def saving(self, unbroken: TrainingRun) -> TrainingRun:
         """A run like that one, which has left checkpoints."""
+
+    def can_save(self) -> bool:
+        return True
+
+    def gives_different_rows(self, layouts: list[Layout]) -> bool:
+        """False if all pieces of every batch are equal, so that sharing nothing would do no harm."""
+        return True
 
     def isolate(self) -> bool:
         """From now on no run shares its processes with another. False if none did."""

@@ -11,12 +11,12 @@ _LEAST_SAMPLES = 3  # fewer can be those of another update by chance
 _LOST = "the loader's position is not restored"
 
 
-def fault(resumed: RunRecord, unbroken: RunRecord, done: int) -> str:
-    """The words for samples that are repeated or passed over, where the unbroken run does neither."""
+def fault(resumed: RunRecord, unbroken: RunRecord, done: int, last: int | None = None) -> str:
+    """The words for samples that the first `last` updates repeat or pass over, where the unbroken run does neither."""
     from_loader = rows.at_loader(resumed, unbroken)
     old = [_identities(unbroken, number, from_loader) for number in unbroken.numbers]
     new = [_identities(resumed, number, from_loader) for number in resumed.numbers][: len(old) - done]
-    for number, samples in enumerate(new, done + 1):
+    for number, samples in enumerate(new[:last], done + 1):
         if samples == old[number - 1]:
             continue
         found = _another_updates_batch(number, samples, old, new[number - done :])

@@ -10,8 +10,8 @@ from .matching import starts_alike
 _MOST_TRIES = 3
 
 
-def plan_from(saving: TrainingRun, checkpoint: Checkpoint, layout: Layout | None = None) -> Plan:
-    return Plan(layout or saving.plan.layout, saving.plan.probes, start=checkpoint)
+def plan_from(driver: Driver, saving: TrainingRun, checkpoint: Checkpoint, layout: Layout | None = None) -> Plan:
+    return Plan(layout or saving.plan.layout, saving.plan.probes, saves=driver.chooses_rows and layout is None, start=checkpoint)
 
 
 def usable_checkpoints(driver: Driver, run: TrainingRun) -> list[Checkpoint]:
@@ -32,7 +32,7 @@ def early_and_late(driver: Driver, run: TrainingRun) -> list[Checkpoint]:
         return checkpoints
     for early in checkpoints[:-1][:_MOST_TRIES]:
         try:
-            resumed = driver.run(plan_from(run, early))
+            resumed = driver.run(plan_from(driver, run, early))
         except BrokeDown as error:
             if error.kind != "error":
                 raise

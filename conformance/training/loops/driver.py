@@ -58,9 +58,27 @@ class LoopDriver(Driver):
 
     def shares(self, layout: Layout) -> int:
         """Among how many groups of ranks the trainer wants the rows to be shared."""
-        with self._workers(layout.ranks, restarted=False) as workers:
-            share = self._build(workers, Plan(layout), self.new_folder())[0].data_share
+        try:
+            with self._workers(layout.ranks, restarted=False) as workers:
+                share = self._build(workers, Plan(layout), self.new_folder())[0].data_share
+        except BrokeDown:
+            return layout.ranks
         return layout.ranks if share is None else share[1]
+
+    def can_save(self) -> bool:
+        for plan, run in self.runs.items():
+            if isinstance(run, TrainingRun) and not plan.plain:
+                return run.record.facts[0].can_save
+        try:
+            return self.natural(self.checkpoint_layouts()[0]).record.facts[0].can_save
+        except BrokeDown:
+            return True  # the properties will meet that too, and report it
+
+    def gives_different_rows(self, layouts: list[Layout]) -> bool:
+        counts = [layout.pieces for layout in layouts if layout.pieces > 1]
+        if not counts or all(batch.period == batch.rows > 1 for batch in self.batches):
+            return True
+        return any(batch.tells_pieces_apart(count) for batch in self.batches for count in counts)
 
     def isolate(self) -> bool:
         was_isolated, self._is_isolated = self._is_isolated, True
@@ -107,6 +125,7 @@ class LoopDriver(Driver):
             except BrokeDown:
                 self._is_isolated = True
                 return run
+        error.is_erratic = True
         raise error
 
     def _workers(self, size: int, restarted: bool) -> Workers[Any]:

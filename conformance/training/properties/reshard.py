@@ -53,7 +53,7 @@ def _loads_its_own(driver: Driver, layout: Layout) -> bool:
     try:
         saving = driver.saving(driver.controlled(layout))
         for checkpoint in restarts.usable_checkpoints(driver, saving)[-1:]:
-            driver.run(restarts.plan_from(saving, checkpoint))
+            driver.run(restarts.plan_from(driver, saving, checkpoint))
     except BrokeDown:
         return False
     return True
@@ -81,7 +81,7 @@ class _Move:
         if driver.chooses_rows:  # before any short batch, if there is one
             full = rows.full_updates(self._target.record, self._unbroken.record)
             checkpoint = next((one for one in reversed(checkpoints) if one.done < full), checkpoint)
-        plan = restarts.plan_from(saving, checkpoint, self._target.plan.layout)
+        plan = restarts.plan_from(driver, saving, checkpoint, self._target.plan.layout)
         return driver.confirmed(plan, partial(self._compare, checkpoint))
 
     def _compare(self, checkpoint: Checkpoint, resumed: TrainingRun) -> Loss | None:

@@ -87,7 +87,7 @@ class _Restarts:
         """With `again`, the restarted run saves too, and is restarted in its turn."""
         driver = self._driver
         again = again and (driver.chooses_rows or checkpoint.done + 2 <= driver.updates)
-        plan = replace(restarts.plan_from(saving, checkpoint), saves=again or driver.chooses_rows)
+        plan = replace(restarts.plan_from(driver, saving, checkpoint), saves=again or driver.chooses_rows)
         loss = driver.confirmed(plan, partial(self._compare, saving, checkpoint))
         if loss is not None or not again:
             return loss
@@ -124,7 +124,8 @@ class _Restarts:
         if exact.first_difference(found, expected, done) is not None and _draws_differ(found, expected, done):
             # With the unbroken run's generators, lost state cannot hide behind dropout.
             with_generators = resumed.plan.probing(generators_from=(expected.folder, done))
-            found = (resumed := self._driver.run(with_generators)).record
+            resumed = self._driver.run(with_generators)
+            found = resumed.record
             self._result.note(_OTHER_NUMBERS)
             if _draws_differ(found, expected, done, moments=("end",)):
                 self._result.note(
