@@ -14,13 +14,19 @@ from torch.distributed.optim import _NamedOptimizer
 from torch.library import _scoped_library
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 NamedOptimizer: Any = _NamedOptimizer
 ShardedTensor = sharded_tensor.ShardedTensor
 BatchNorm = _BatchNorm
 scoped_library = _scoped_library
+parse_to = torch._C._nn._parse_to  # what `Module.to` reads its arguments with
+LoaderIterator = _BaseDataLoaderIter
+LOADER_RESET, LOADER_NEXT_INDEX = "_reset", "_next_index"  # its methods that begin an epoch and ask the sampler
+DDP_SYNC_BATCH_NORM_CHECK = "_passing_sync_batchnorm_handle"  # it refuses the CPU
 MODULE_CALL = "_call_impl"  # the method of nn.Module that runs a module's hooks and its forward
 # `clip_grad_norm_` looks the first one up at each call, however it was imported itself.
 CLIPPING_FUNCTIONS = ((nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_"))

@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING, Any
 from .launch import shadowed
 
 if TYPE_CHECKING:
-    from conformance.checks import Setup, check_model, check_optimizer, check_training
+    from conformance.checks import Setup, check_model, check_optimizer, check_script, check_training
     from conformance.errors import CannotRun, UsageError
     from properties.user_tests import clause_tests
 
-__all__ = ["CannotRun", "Setup", "UsageError", "check_model", "check_optimizer", "check_training", "clause_tests"]
+__all__ = [
+    "CannotRun",
+    "Setup",
+    "UsageError",
+    "check_model",
+    "check_optimizer",
+    "check_script",
+    "check_training",
+    "clause_tests",
+]
 
 
 def __getattr__(name: str) -> Any:

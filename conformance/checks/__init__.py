@@ -5,4 +5,4 @@ from conformance.checks.optimizer import check_optimizer
 from conformance.checks.training import check_training
 from conformance.training.layout import Setup
 
-__all__ = ["Setup", "check_model", "check_optimizer", "check_training"]
+__all__ = ["Setup", "check_model", "check_optimizer", "check_script", "check_training"]

@@ -88,7 +88,8 @@ def check_training(
         with contextlib.closing(LoopDriver(settings, layouts, updates, wanted, Path(folder))) as driver:
             driver.draw_batches(batch, steps)
             driver.layouts = _dividing(driver, result)
-            judging.judge(driver, result)
+            judging.judge(driver, judging.find_baseline(driver, result), result)
+            judging.say_what_was_arranged(driver, result)
         for name in PROPERTIES:
             result.add(name, "not checked", "only leaves it out")
         result.require_passed()

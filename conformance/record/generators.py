@@ -14,11 +14,15 @@ from conformance.ranks import hardware
 
 def seed_everything(*occasion: object) -> None:
     seed = zlib.crc32(repr(occasion).encode())
+    seed_on_the_cpu(seed)
+    if hardware.current_device().type != "cpu":
+        torch.manual_seed(seed)  # where there is no accelerator, this costs more than a small step
+
+
+def seed_on_the_cpu(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed)
     torch.default_generator.manual_seed(seed)
-    if hardware.current_device().type != "cpu":
-        torch.manual_seed(seed)  # where there is no accelerator, this costs more than a small step
 
 
 def states() -> dict[str, Any]:

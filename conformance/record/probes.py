@@ -16,6 +16,6 @@ class Probes:
     keeps_state: bool = False  # record all that a resume must bring back
     generators_from: tuple[Path, int] | None = None  # a record, and how many of its updates came before this run
     noise_seed: int | None = None  # add noise of the size of a rounding
-    noise_precision: Precision = Precision()
+    noise_precision: Precision = Precision()  # noqa: RUF009  (frozen)
     watches_precision: bool = False
     traces_update: int | None = None  # record the activations of this update, and their gradients

@@ -278,6 +278,9 @@ class Recorder:
             return self.noise.on_output(module, output)
 
     def backward_begins(self) -> None:
+        if self.update is not None and not self._has_backward:
+            with self.measuring():
+                self.update.generator_digests["backward"] = generators.digest(generators.states())
         self._has_backward = True
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

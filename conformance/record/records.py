@@ -79,8 +79,8 @@ class Update:
 
     batches: list[LoadedBatch] = field(default_factory=list)
     model_rows: list[bytes] = field(default_factory=list)  # digests of the outermost module's inputs
-    generators: dict[str, dict[str, Any]] = field(default_factory=dict)  # their states at "start", "forward", "end"
-    generator_digests: dict[str, bytes] = field(default_factory=dict)
+    generators: dict[str, dict[str, Any]] = field(default_factory=dict)  # their states at "start" and "forward"
+    generator_digests: dict[str, bytes] = field(default_factory=dict)  # also at "backward" and "end"
     added_noise: list[Observation] = field(default_factory=list)
     masks: list[Observation] = field(default_factory=list)
     module_tensors: dict[str, list[bytes]] = field(default_factory=dict)  # rank 0's, as the first forward begins
@@ -131,7 +131,9 @@ class RankFacts:
     running_buffers: set[str] = field(default_factory=set)  # floating-point ones that a forward updates
     own_generators: set[str] = field(default_factory=set)  # their classes, if a controlled update drew from them
     draws: set[Draw] = field(default_factory=set)
-    arranged: set[str] = field(default_factory=set)
+    arranged: set[str] = field(default_factory=set)  # what a controlled run has met and changed, in words
+    redirected: set[str] = field(default_factory=set)  # the same, for a script that was written for another device
+    card_seed: int | None = None  # what such a script has given to `torch.cuda.manual_seed`
     precision: Precision = Precision()
     future_rates: list[tuple[str, list[Any]]] = field(default_factory=list)  # by scheduler class
     finished_epochs: set[tuple[int, int]] = field(default_factory=set)  # by loader and number

@@ -13,7 +13,7 @@ from conformance.errors import Kind
 from conformance.record.probes import Probes
 from conformance.record.records import RunRecord
 
-from .layout import Layout
+from .layout import ALONE, Layout
 
 Answer = TypeVar("Answer")
 
@@ -81,6 +81,7 @@ class BrokeDown(Exception):
     def __init__(self, layout: Layout, when: str, kind: Kind, details: str, is_refusal: bool = False) -> None:
         super().__init__(f"with {layout}, {when}: {details}")
         self.layout, self.when, self.kind, self.details, self.is_refusal = layout, when, kind, details, is_refusal
+        self.is_at_start = False  # before any load or update
         self.is_erratic = False  # the same run has also been seen to work
 
 
@@ -92,6 +93,7 @@ class Driver(ABC):
 
     def __init__(self, layouts: list[Layout], updates: int, wanted: Collection[str], folder: Path) -> None:
         self.layouts, self.updates, self.wanted, self.folder = layouts, updates, wanted, folder
+        self.baseline_layout = ALONE
         self.keeps_autocast = False  # in controlled runs, for code that cannot do without it
         self.runs: dict[Plan, TrainingRun | BrokeDown] = {}
         self.round_offs: dict[Any, Any] = {}
@@ -143,7 +145,7 @@ class Driver(ABC):
         return folder
 
     def natural(self, layout: Layout) -> TrainingRun:
-        keeps_state = "resume" in self.wanted and layout in self.checkpoint_layouts()
+        keeps_state = not {"resume", "crash"}.isdisjoint(self.wanted) and layout in self.checkpoint_layouts()
         return self.run(Plan(layout, Probes(keeps_state=keeps_state), saves=keeps_state and self.chooses_rows))
 
     def controlled(self, layout: Layout, plain: bool = False) -> TrainingRun:

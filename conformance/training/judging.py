@@ -16,9 +16,9 @@ from .properties import ranks, reshard, resume, split
 _CONTROLLED = ("split", "reshard", "metric")
 
 
-def judge(driver: Driver, result: Result) -> tuple[TrainingRun, dict[Layout, split.Compared]]:
-    """Returns the baseline, and the layouts that were compared with it."""
-    baseline, compared = _baseline(driver, result), {}
+def judge(driver: Driver, baseline: TrainingRun, result: Result) -> tuple[TrainingRun, dict[Layout, split.Compared]]:
+    """Returns the baseline, which may have been run anew, and the layouts that were compared with it."""
+    compared = {}
     _leave_out_one_rank_if_refused(driver, result)
     if not driver.can_save():
         _leave_out_checkpoints(driver, result)
@@ -26,35 +26,35 @@ def judge(driver: Driver, result: Result) -> tuple[TrainingRun, dict[Layout, spl
     unsteady = "" if unfit or not baseline.plan.probes.controlled else _why_unsteady(driver, baseline)
     baseline = driver.run(baseline.plan)
     if unfit or unsteady:
-        _give_up(_CONTROLLED, unfit or unsteady, driver, result)
-    if _is_due("split", driver, result):
+        give_up(_CONTROLLED, unfit or unsteady, driver, result)
+    if is_due("split", driver, result):
         compared = split.judge(driver, baseline, result)
-    if _is_due("ranks", driver, result):
+    if is_due("ranks", driver, result):
         ranks.judge(driver, baseline, result)
-    if _is_due("resume", driver, result):
+    if is_due("resume", driver, result):
         resume.judge(driver, baseline, result)
-    if _is_due("reshard", driver, result):
+    if is_due("reshard", driver, result):
         _judge_reshard(driver, baseline, result)
     if unfit:
-        _give_up(("ranks", "resume"), unfit, driver, result)
-    _say_what_was_arranged(driver, result)
+        give_up(("ranks", "resume"), unfit, driver, result)
     return baseline, compared
 
 
-def _is_due(name: str, driver: Driver, result: Result) -> bool:
+def is_due(name: str, driver: Driver, result: Result) -> bool:
     return name in driver.wanted and name not in result.properties
 
 
-def _give_up(names: tuple[str, ...], reason: str, driver: Driver, result: Result) -> None:
+def give_up(names: tuple[str, ...], reason: str, driver: Driver, result: Result) -> None:
     for name in names:
         if name in driver.wanted and (name not in result.properties or result.properties[name].status != "not checked"):
             result.add(name, "cannot be judged", reason)
 
 
-def _baseline(driver: Driver, result: Result) -> TrainingRun:
-    """One rank with one micro-batch: a controlled run if some property needs one, and the code can do without autocast."""
+def find_baseline(driver: Driver, result: Result) -> TrainingRun:
+    """One rank with one micro-batch. It is a controlled run if some property needs one."""
     controlled_error = None
-    for keeps_autocast in (False, True) if set(_CONTROLLED) & set(driver.wanted) else ():
+    is_controlled = any(is_due(name, driver, result) for name in _CONTROLLED)
+    for keeps_autocast in (False, True) if is_controlled else ():  # some code cannot do without autocast
         driver.keeps_autocast = keeps_autocast
         try:
             return driver.controlled(ALONE, plain=True)
@@ -64,13 +64,17 @@ def _baseline(driver: Driver, result: Result) -> TrainingRun:
                 raise CannotRun(f"the baseline cannot train: {error}") from None
             _natural_baseline(driver)
     if controlled_error is not None:
-        _give_up(_CONTROLLED, f"it raises only in a controlled run, {controlled_error}", driver, result)
+        give_up(_CONTROLLED, f"it raises only in a controlled run, {controlled_error}", driver, result)
     return _natural_baseline(driver)
 
 
 def _natural_baseline(driver: Driver) -> TrainingRun:
     try:
-        return driver.run(Plan(ALONE, Probes(), plain=True)) if driver.has_plain else driver.natural(ALONE)
+        return (
+            driver.run(Plan(ALONE, Probes(), plain=True))
+            if driver.has_plain
+            else driver.natural(driver.baseline_layout)
+        )
     except BrokeDown as error:
         kind = UsageError if error.kind == "error" else CannotRun
         raise kind(f"the baseline cannot train: {error}") from None
@@ -83,7 +87,7 @@ def _leave_out_one_rank_if_refused(driver: Driver, result: Result) -> None:
     try:
         driver.run(Plan(ALONE, updates=1))
     except BrokeDown as error:
-        if error.kind == "error" and error.when.startswith("build"):
+        if error.kind == "error" and error.is_at_start:
             driver.layouts = [layout for layout in driver.layouts if layout.ranks > 1]
             result.note(f"one rank is left out, since build raises there: {error.details.splitlines()[0]}")
 
@@ -134,7 +138,7 @@ def _judge_reshard(driver: Driver, baseline: TrainingRun, result: Result) -> Non
     status = result.properties["split"].status if "split" in result.properties else "holds"
     reshard.judge(driver, baseline, status == "holds", result)
     if status == "cannot be judged":
-        _give_up(
+        give_up(
             ("reshard",),
             "the load restores the weights, but what follows cannot be judged without split",
             driver,
@@ -142,7 +146,7 @@ def _judge_reshard(driver: Driver, baseline: TrainingRun, result: Result) -> Non
         )
 
 
-def _say_what_was_arranged(driver: Driver, result: Result) -> None:
+def say_what_was_arranged(driver: Driver, result: Result) -> None:
     changes = set()
     for plan, run in driver.runs.items():
         if plan.probes.controlled and isinstance(run, TrainingRun):

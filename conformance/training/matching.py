@@ -35,7 +35,7 @@ def unmatched_with_baseline(record: RunRecord, baseline: RunRecord) -> list[set[
 
 def unmatched_among_ranks(record: RunRecord, baseline: RunRecord) -> list[set[str]]:
     """The same for a natural run, whose weights need not start as the baseline's do."""
-    expected = starting_weights(baseline, 0)
+    expected = union([starting_weights(baseline, rank) for rank in baseline.ranks])
     starts = [starting_weights(record, rank) for rank in record.ranks]
 
     def is_expected(name: str, start: Summary) -> bool:
@@ -50,7 +50,8 @@ def _unmatched(
     record: RunRecord, rank: int, baseline: RunRecord, is_expected: Callable[[str, Summary], bool]
 ) -> set[str]:
     facts = record.facts[rank]
-    if facts.trained_elements >= baseline.facts[0].trained_elements or not record.updates:
+    is_baseline_whole = baseline.share_of(0)[1] == len(baseline.ranks)
+    if (is_baseline_whole and facts.trained_elements >= baseline.facts[0].trained_elements) or not record.updates:
         return set()
     start = starting_weights(record, rank)
     doubtful = {_block(name) for name, one in start.items() if not is_expected(name, one)}

@@ -11,7 +11,9 @@ _MOST_TRIES = 3
 
 
 def plan_from(driver: Driver, saving: TrainingRun, checkpoint: Checkpoint, layout: Layout | None = None) -> Plan:
-    return Plan(layout or saving.plan.layout, saving.plan.probes, saves=driver.chooses_rows and layout is None, start=checkpoint)
+    return Plan(
+        layout or saving.plan.layout, saving.plan.probes, saves=driver.chooses_rows and layout is None, start=checkpoint
+    )
 
 
 def usable_checkpoints(driver: Driver, run: TrainingRun) -> list[Checkpoint]:

@@ -1,5 +1,6 @@
 """What a restart must bring back to the bit, whatever samples and random numbers it then meets."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +87,7 @@ def moving_tensors(record: RunRecord, number: int) -> dict[str, set[bytes]]:
         history = [set(table[name]) for table in tables[1:] if name in table]
         if len(history) < 2:
             history = [set(table[name]) for table in tables if name in table]
-        if len(history) > 1 and all(later - earlier for earlier, later in zip(history, history[1:], strict=False)):
+        if len(history) > 1 and all(later - earlier for earlier, later in itertools.pairwise(history)):
             moving[name] = set(digests) - set.intersection(*history)
     return moving
 

@@ -117,7 +117,7 @@ class LoopDriver(Driver):
         """A library may refuse to be set up twice in one process. An error that this does not explain stands."""
         with self._workers(plan.layout.ranks, restarted=plan.start is not None) as workers:
             run = self._train(workers, plan, self.new_folder())
-            if error.when.startswith("build"):
+            if error.is_at_start:
                 self._is_isolated = True
                 return run
             try:
@@ -176,7 +176,9 @@ def _call(workers: Workers[Any], plan: Plan, when: str, method: Callable[[Any], 
         return workers.call(method)
     except RankFailed as error:
         failure = error.failure
-        raise BrokeDown(plan.layout, f"{when}, rank {failure.rank}", failure.kind, describe(failure)) from None
+        breakdown = BrokeDown(plan.layout, f"{when}, rank {failure.rank}", failure.kind, describe(failure))
+        breakdown.is_at_start = when == "build"
+        raise breakdown from None
 
 
 def _rank(build: Callable[[Setup], Any], plan: Plan, folder: Path) -> Any:

@@ -117,10 +117,10 @@ class _Restarts:
             loss = _lost_position(found, expected, done)
         if loss is not None:
             return loss
-        if not _have_the_same_rows(found, expected, done, self._driver):
-            if not self._driver.chooses_rows or rows.at_loader(found, expected):
-                self._result.note(_OTHER_ROWS)
-                return self._drift(saving, resumed)
+        has_loader = self._driver.chooses_rows and rows.at_loader(found, expected)
+        if has_loader and not positions.are_the_same(found, expected, done):
+            self._result.note(_OTHER_ROWS)
+            return self._drift(saving, resumed)
         if exact.first_difference(found, expected, done) is not None and _draws_differ(found, expected, done):
             # With the unbroken run's generators, lost state cannot hide behind dropout.
             with_generators = resumed.plan.probing(generators_from=(expected.folder, done))
@@ -199,10 +199,6 @@ def _lost_position(found: RunRecord, expected: RunRecord, done: int) -> Loss | N
             "updates", f"it takes {how_many}, and the unbroken run {usual}: its count is not restored", "the rows"
         )
     return None
-
-
-def _have_the_same_rows(found: RunRecord, expected: RunRecord, done: int, driver: Driver) -> bool:
-    return not driver.chooses_rows or positions.are_the_same(found, expected, done)
 
 
 def _have_the_same_inputs(found: RunRecord, expected: RunRecord, done: int) -> bool:

@@ -1,0 +1,1 @@
+"""The driver for a training script, which runs unedited."""

@@ -1,0 +1,155 @@
+"""In a rank: watches the files that a script writes, and copies its folder whenever a save has come to rest."""
+
+import concurrent.futures
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conformance.record.hooks import Hooks
+
+from . import snapshots
+from .snapshots import Manifest, Write
+from .workspace import Workspace
+
+_WRITING = os.O_WRONLY | os.O_RDWR
+_PATIENCE_SECONDS = 20  # for a save in the background, and for the other ranks
+_THREAD_SECONDS = 3  # a thread that takes longer is probably there for good
+_KEPT_FIRST, _KEPT_LAST = 4, 3
+
+
+class WriteWatch:
+    """Keeps every write away from the user's own files, and notes those in the output folder."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self.writes: list[Write] = []
+        self.appended: set[Path] = set()
+        self._own = threading.local()
+
+    def install(self, hooks: Hooks) -> None:
+        sys.addaudithook(self._audit)
+        hooks.wrap(torch, "save", self._save)  # it opens its file in C++
+
+    def _save(self, original: Callable[..., Any], content: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note("open", f)
+        return original(content, f, *args, **kwargs)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            if args[2] & _WRITING:
+                self._note("append" if args[2] & os.O_APPEND else "open", args[0])
+        elif event == "os.rename":
+            self._note("remove", args[0])
+            self._note("rename", args[1])
+        elif event in ("os.symlink", "os.link"):
+            self._note("rename", args[1])
+        elif event in ("os.remove", "os.rmdir", "shutil.rmtree") and args[1] in (None, -1):
+            self._note("remove", args[0])
+        elif event == "os.mkdir":
+            self._note("mkdir", args[0])
+        elif event in ("sqlite3.connect", "os.truncate"):
+            self._note("append", args[0])
+
+    def _note(self, kind: str, file: Any) -> None:
+        if not isinstance(file, str | bytes | os.PathLike) or getattr(self._own, "is_busy", False):
+            return
+        self._own.is_busy = True
+        try:
+            path = Path(os.path.abspath(os.fsdecode(file)))
+            self._workspace.make_writable(path, is_opened=kind in ("open", "append"))
+        finally:
+            self._own.is_busy = False
+        if path.is_relative_to(self._workspace.output) and kind != "mkdir":
+            path = path.relative_to(self._workspace.output)
+            if kind == "append":
+                self.appended.add(path)
+            else:
+                self.writes.append(Write(time.time_ns(), kind, path))
+
+
+class SaveWatch:
+    """`look` comes before an optimizer's step. By then every rank has left the save that followed the last update."""
+
+    def __init__(self, writes: WriteWatch, output: Path, record: Path, rank: int, ranks: int) -> None:
+        self._writes, self._output, self._record, self._rank, self._ranks = writes, output, record, rank, ranks
+        self._listing = snapshots.list_files(output)
+        self._copies: list[int] = []
+        self._logs: set[Path] = set()
+        self._pending: list[Write] = []
+        self._futures: list[concurrent.futures.Future[Any]] = []
+        self._known_threads = set(threading.enumerate())
+        self._meets_others = ranks > 1
+
+    def install(self, hooks: Hooks) -> None:
+        hooks.wrap(concurrent.futures.ThreadPoolExecutor, "submit", self._submit)
+
+    def _submit(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        future = original(*args, **kwargs)
+        self._futures.append(future)
+        return future
+
+    def look(self, done: int, is_last: bool = False) -> None:
+        self._wait_for_background()
+        own = self._record / f"writes-{self._rank}-{done}"
+        own.with_suffix(".part").write_bytes(pickle.dumps((self._writes.writes, self._writes.appended)))
+        own.with_suffix(".part").rename(own)
+        self._writes.writes = []
+        if self._rank > 0:
+            if not is_last:
+                self._wait_for([self._record / f"looked-{done}"], _PATIENCE_SECONDS * 10)
+            return
+        others = [self._record / f"writes-{rank}-{done}" for rank in range(self._ranks)]
+        self._wait_for(others, _PATIENCE_SECONDS)
+        for file in filter(Path.exists, others):
+            writes, appended = pickle.loads(file.read_bytes())
+            self._pending += writes
+            self._logs |= appended
+        self._copy_if_saved(done)
+        (self._record / f"looked-{done}").touch()
+
+    def _wait_for_background(self) -> None:
+        futures, self._futures = self._futures, []
+        concurrent.futures.wait(futures, _PATIENCE_SECONDS)
+        for thread in set(threading.enumerate()) - self._known_threads:
+            self._known_threads.add(thread)
+            if not thread.daemon and not thread.name.startswith(("ThreadPoolExecutor", "Async")) and not futures:
+                thread.join(_THREAD_SECONDS)
+
+    def _wait_for(self, files: list[Path], seconds: float) -> None:
+        """Files and no collective, which could meet one of the script's."""
+        deadline = time.monotonic() + seconds
+        while self._meets_others and not all(file.exists() for file in files):
+            if time.monotonic() > deadline or any(self._record.glob("rank-*-facts")):
+                self._meets_others = False  # the ranks do not step alike
+            time.sleep(0.001)
+
+    def _copy_if_saved(self, done: int) -> None:
+        listing = snapshots.list_files(self._output)
+        changed = [path for path, state in listing.items() if self._listing.get(path) != state]
+        rewritten = {write.path for write in self._pending}
+        for path in changed:
+            earlier = self._listing.get(path)
+            grew = earlier and earlier.inode == listing[path].inode and earlier.size < listing[path].size
+            if grew and path not in rewritten and not snapshots.holds_tensors(self._output / path):
+                self._logs.add(path)
+        self._listing = listing
+        saved = [path for path in changed if path not in self._logs and not snapshots.is_log_by_name(path)]
+        if done == 0 or not any(snapshots.holds_tensors(self._output / path) for path in saved):
+            self._pending = [write for write in self._pending if write.path in saved] if done else []
+            return
+        previous = self._copies[-1] if self._copies else None
+        earlier_copy = None if previous is None else snapshots.folder_of(self._record, previous)
+        manifest = Manifest(listing, set(self._logs), self._pending, previous)
+        snapshots.take(self._output, snapshots.folder_of(self._record, done), manifest, earlier_copy)
+        self._pending = []
+        self._copies.append(done)
+        if len(self._copies) > _KEPT_FIRST + _KEPT_LAST:
+            shutil.rmtree(snapshots.folder_of(self._record, self._copies.pop(_KEPT_FIRST)))
