@@ -91,7 +91,7 @@ def check_training(
             judging.judge(driver, judging.find_baseline(driver, result), result)
             judging.say_what_was_arranged(driver, result)
         for name in PROPERTIES:
-            result.add(name, "not checked", "only leaves it out")
+            result.add(name, "not checked", "it is not in `only`")
         result.require_passed()
     for note in result.notes:
         warn(note)

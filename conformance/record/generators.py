@@ -43,8 +43,8 @@ def restore(saved: dict[str, Any]) -> None:
         torch.get_device_module(device).set_rng_state(torch.tensor(saved["device"]), device)
 
 
-def digest(saved: dict[str, Any]) -> bytes:
-    return hashlib.sha256(pickle.dumps(saved)).digest()[:16]
+def digests(saved: dict[str, Any]) -> dict[str, bytes]:
+    return {kind: hashlib.sha256(pickle.dumps(state)).digest()[:16] for kind, state in saved.items()}
 
 
 def position(generator: Any) -> str:

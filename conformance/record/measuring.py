@@ -39,7 +39,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def has_values(tensor: Tensor) -> bool:
     """False for a lazy or meta tensor, and for one whose memory a wrapper has freed until it gathers it."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or _torch_private.is_traced(tensor):
         return False
     tensor = local(tensor)
     if tensor.layout != torch.strided or tensor.numel() == 0 or type(tensor) not in (Tensor, torch.nn.Parameter):

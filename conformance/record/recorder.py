@@ -145,7 +145,7 @@ class Recorder:
         assert update is not None
         self._update_hooks.close()
         with self.measuring():
-            update.generator_digests["end"] = generators.digest(generators.states())
+            update.generator_digests["end"] = generators.digests(generators.states())
             self._record_weights(update, listed or {})
         self.facts.updates += 1
         self._write(records.update_file(self.folder, self.rank, self.facts.updates), update)
@@ -193,7 +193,7 @@ class Recorder:
         assert self.update is not None
         self.update.loss_scales = [scaler.state_dict() for scaler in self._live.scalers if scaler.is_enabled()]
         states = generators.states()
-        self.update.generator_digests[moment] = generators.digest(states)
+        self.update.generator_digests[moment] = generators.digests(states)
         if self.probes.keeps_state:
             self.update.generators[moment] = states
         if self.probes.generators_from is not None:
@@ -215,7 +215,12 @@ class Recorder:
             return
         for weight in weights.values():
             if weight.requires_grad:
-                self._update_hooks.enter_context(weight.register_hook(noise.on_unseen_gradient))
+                self._update_hooks.enter_context(weight.register_hook(self._disturb_gradient))
+
+    def _disturb_gradient(self, gradient: Tensor) -> Tensor:
+        assert self.noise is not None
+        with self.measuring():
+            return self.noise.on_unseen_gradient(gradient)
 
     # Forward and backward
 
@@ -280,7 +285,7 @@ class Recorder:
     def backward_begins(self) -> None:
         if self.update is not None and not self._has_backward:
             with self.measuring():
-                self.update.generator_digests["backward"] = generators.digest(generators.states())
+                self.update.generator_digests["backward"] = generators.digests(generators.states())
         self._has_backward = True
 
     def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

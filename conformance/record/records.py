@@ -80,7 +80,7 @@ class Update:
     batches: list[LoadedBatch] = field(default_factory=list)
     model_rows: list[bytes] = field(default_factory=list)  # digests of the outermost module's inputs
     generators: dict[str, dict[str, Any]] = field(default_factory=dict)  # their states at "start" and "forward"
-    generator_digests: dict[str, bytes] = field(default_factory=dict)  # also at "backward" and "end"
+    generator_digests: dict[str, dict[str, bytes]] = field(default_factory=dict)  # also at "backward" and "end"
     added_noise: list[Observation] = field(default_factory=list)
     masks: list[Observation] = field(default_factory=list)
     module_tensors: dict[str, list[bytes]] = field(default_factory=dict)  # rank 0's, as the first forward begins
@@ -96,6 +96,13 @@ class Update:
     activations: dict[tuple[str, str], Activation] = field(default_factory=dict)  # by module and side, in order
     output_bytes: int = 0  # how much a script had printed when the optimizer stepped
     is_final: bool = False  # a script ended after it, and may have changed its weights for other reasons
+
+    def generators_drawn_from(self, since: str, until: str) -> set[str]:
+        first, last = self.generator_digests.get(since, {}), self.generator_digests.get(until, {})
+        return {kind for kind in first.keys() & last.keys() if first[kind] != last[kind]}
+
+    def shares_generator(self, other: "Update", kind: str, moment: str) -> bool:
+        return self.generator_digests.get(moment, {}).get(kind) == other.generator_digests.get(moment, {}).get(kind)
 
 
 @dataclass(frozen=True)

@@ -125,8 +125,9 @@ class _Restarts:
             # With the unbroken run's generators, lost state cannot hide behind dropout.
             with_generators = resumed.plan.probing(generators_from=(expected.folder, done))
             resumed = self._driver.run(with_generators)
+            if exact.first_difference(resumed.record, found) is not None:
+                self._result.note(_OTHER_NUMBERS)
             found = resumed.record
-            self._result.note(_OTHER_NUMBERS)
             if _draws_differ(found, expected, done, moments=("end",)):
                 self._result.note(
                     "each step seeds itself otherwise after a restart, so later weights were not compared"
@@ -221,7 +222,7 @@ def _draws_differ(
         for one, other in zip(found.by_rank(number), expected.by_rank(done + number), strict=True):
             if one.is_final or other.is_final:
                 continue
-            draws = len(set(other.generator_digests.values())) > 1
-            if draws and any(one.generator_digests.get(at) != other.generator_digests.get(at) for at in moments):
-                return True
+            for kind in other.generators_drawn_from("start", "end") | other.generators_drawn_from("forward", "end"):
+                if not all(one.shares_generator(other, kind, moment) for moment in moments):
+                    return True
     return False
