@@ -1,19 +1,18 @@
-"""Scripts that show one failure again. `replay` is what they call, so its arguments are a stored format."""
+"""What the scripts in a report's `reproducers/` call. Users keep those, so the arguments of `replay` must not change.
+
+`runner/reproducer_script.py` writes the scripts.
+"""
 
 import contextlib
 import copy
-import pprint
 import sys
-import textwrap
 import warnings
-from pathlib import Path
 from typing import Any
 
 from conformance import limits
-from conformance.clauses.case import Case, from_data, to_data
+from conformance.clauses.case import Case, from_data
 from conformance.clauses.clause import Clause
 from conformance.errors import CannotRun, Failure, Inapplicable, UsageError
-from conformance.loading import implementation
 from conformance.parts import catalogue
 from conformance.parts.functional import migration as functional
 from conformance.parts.named import migration as named
@@ -22,51 +21,13 @@ from conformance.ranks import LocalLauncher, Worlds, devices
 from conformance.ranks.launcher import Placement
 from conformance.reports import streams
 from conformance.runner.clause_runner import ClauseRunner
+from conformance.runner.reproducer_script import FORMAT
 from conformance.runner.settings import WORKER_MODULES, Settings
 from conformance.text import printable
-from conformance.verdict.certificate import transcript
-from conformance.verdict.outcome import Evidence, Finding, Trial
+from conformance.verdict.outcome import PassedCase, Trial
 
-FORMAT = 2
 # The trainer's cases are the same in both formats.
 _FROM_FORMAT_1 = {"named": named.migrated, "functional": functional.migrated, "replicate": replicate.migrated}
-
-
-def script(clause: Clause, finding: Finding, settings: Settings) -> str:
-    arguments: dict[str, Any] = {"impl": implementation.absolute(settings.impl)}
-    if arguments["impl"] == settings.impl and settings.impl not in implementation.bundled():
-        arguments["folder"] = str(Path(settings.folder).resolve())
-    if settings.placement.device != "cpu" or settings.placement.backend not in (None, "gloo"):
-        arguments |= vars(settings.placement)
-    if settings.timeout:
-        arguments["timeout"] = settings.timeout
-    trials = [
-        {"world_size": trial.world_size, "kind": type(trial.case).__name__, "case": to_data(trial.case)}
-        for trial in finding.witness
-    ]
-    cases = pprint.pformat(trials, width=100, sort_dicts=False).replace("\n", "\n" + " " * len("CASES = "))
-    notes = [f"{clause.id}: {clause.requirement}", f"Seen: {printable(finding.failure.message)[:400]}"]
-    comments = "\n#\n".join(textwrap.fill(note, 110, initial_indent="# ", subsequent_indent="# ") for note in notes)
-    if calls := transcript(finding.failure):
-        comments += "\n#\n# The calls of the last case:\n#\n" + "\n".join(
-            f"#     {line}" for line in calls.splitlines()
-        )
-    passed = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    return f'''\
-"""Exits with 1 while the fault is there, and with 0 once it is mended. An argument names another implementation."""
-
-{comments}
-
-from math import inf, nan  # noqa: F401
-
-from conformance.reproducer import replay
-
-# What the fields mean, and their defaults: {type(finding.witness[-1].case).__module__}
-CASES = {cases}
-
-if __name__ == "__main__":
-    raise SystemExit(replay({clause.id!r}, CASES, format={FORMAT}{passed}))
-'''
 
 
 def replay(
@@ -82,7 +43,8 @@ def replay(
     timeout: float | None = None,
 ) -> int:
     """Run the cases in order on fresh ranks, print the first failure, and return an exit code of `certify`."""
-    impl = sys.argv[1] if len(sys.argv) > 1 else impl
+    if len(sys.argv) > 1:
+        impl = sys.argv[1]
     with streams.guarded(), warnings.catch_warnings(action="ignore"):
         try:
             if format not in (1, FORMAT):
@@ -97,11 +59,15 @@ def replay(
         return int(isinstance(result, Failure))
 
 
-def _described(result: Failure | Evidence) -> str:
+def _described(result: Failure | PassedCase) -> str:
     if isinstance(result, Failure):
         return f"{result.kind} on rank {result.rank}: {result.message}\n{result.details}".strip()
-    without = f", without what it lacks of {', '.join(sorted(result.lacking))}" if result.lacking else ""
-    return f"this case {'passes' if result.compared else 'no longer fails, and compares nothing'}{without}"
+    text = "this case passes"
+    if not result.compared:
+        text = "this case no longer fails, and compares nothing"
+    if result.lacking:
+        text += f", without what it lacks of {', '.join(sorted(result.lacking))}"
+    return text
 
 
 def _cases(clause: Clause, stored: dict[str, Any], format: int) -> list[Case]:
@@ -113,29 +79,36 @@ def _cases(clause: Clause, stored: dict[str, Any], format: int) -> list[Case]:
 
 
 def read_trials(clause: Clause, cases: list[dict[str, Any]], format: int) -> list[Trial]:
+    """Turn a script's `CASES` into trials, and validate them."""
+    trials = []
     try:
-        trials = [Trial(case, one["world_size"]) for one in cases for case in _cases(clause, one, format)]
+        for stored in cases:
+            for case in _cases(clause, stored, format):
+                trials.append(Trial(case, stored["world_size"]))
     except (TypeError, KeyError, AttributeError) as error:
         raise UsageError(f"CASES must list dicts with a world_size and a case: {error!r}") from None
     if not trials:
         raise UsageError("CASES is empty")
     for trial in trials:
-        sizes = (trial.case.least_ranks, limits.MOST_RANKS) if clause.on_ranks or trial.case.on_ranks else (1, 1)
-        limits.require_count("world_size", trial.world_size, *sizes)
+        least, most = 1, 1
+        if clause.on_ranks or trial.case.on_ranks:
+            least, most = trial.case.least_ranks, limits.MOST_RANKS
+        limits.require_count("world_size", trial.world_size, least, most)
         for size in trial.case.stages(trial.world_size):
             limits.require_count("the ranks of a resume", size, 1, limits.MOST_RANKS)
     return trials
 
 
-def _run(clause: Clause, trials: list[Trial], settings: Settings) -> Failure | Evidence:
-    ranks = max(size for trial in trials for size in trial.case.stages(trial.world_size))
+def _run(clause: Clause, trials: list[Trial], settings: Settings) -> Failure | PassedCase:
+    ranks = max(max(trial.case.stages(trial.world_size)) for trial in trials)
     with LocalLauncher(WORKER_MODULES) as launcher:
         placement = devices.usable(launcher, settings.placement, ranks)
         with contextlib.closing(Worlds(launcher, placement)) as worlds:
             runner = ClauseRunner(worlds, settings)
             for trial in trials:
-                if isinstance(result := runner.judge_for_its_own(clause, trial), Failure):
+                result = runner.judge_with_blame(clause, trial)
+                if isinstance(result, Failure):
                     break
-    if isinstance(result, Evidence) and result.left_to and not result.compared:
+    if isinstance(result, PassedCase) and result.left_to and not result.compared:
         raise CannotRun(f"nothing was compared, because the implementation breaks {min(result.left_to)}")
     return result

@@ -19,7 +19,7 @@ from conformance.reports import terminal, wording
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.selection import choose
 from conformance.runner.settings import WORKER_MODULES, Settings
-from conformance.verdict import certificate
+from conformance.verdict.clause_entry import clause_entry
 from conformance.verdict.known_failures import applying, read_all
 
 from .generation import generated_cases
@@ -38,23 +38,56 @@ def clause_tests(
     timeout: float | None = None,
     known_failures: str | Path | None = None,
 ) -> Callable[[Clause], None]:
-    """A test for each clause id: `test_conformance = clause_tests("my_impl.py")`. Options are those of `certify`."""
+    """Make a pytest test that runs the clauses on an implementation, with one test id for each clause.
+
+    Assign the result to a name that starts with `test_` in a test module. A clause that fails or cannot run fails
+    its test, and a known failure is an xfail. The options are those of `torchcert certify`. No report is written.
+
+    Args:
+        impl: A `.py` file, a module name or a bundled name. A `Path` always means a file or a package's folder.
+        parts: The parts to check, such as `"replicate"`. By default, all that the implementation claims.
+        level: `"core"`, or `"strict"`, which includes core.
+        only: Globs of the clause ids to run, such as `"named.load.*"`. By default, all.
+        profile: `"quick"` runs the pinned cases, `"certify"` adds generated ones, and `"deep"` adds many more.
+        seed: For the generated cases.
+        device: A device type, such as `"cpu"` or `"cuda"`.
+        share_devices: Let ranks share an accelerator if there are too few.
+        timeout: Seconds for one case, after which it counts as a hang. By default, 60.
+        known_failures: A TOML file of the clauses that are expected to fail.
+
+    Returns:
+        A test function that is parametrized by clause.
+
+    Raises:
+        UsageError: If an option or the known-failures file is invalid, or the implementation cannot be loaded.
+        CannotRun: If no worker process can be started to load the implementation.
+
+    Examples:
+        In `test_my_impl.py`:
+
+        >>> from torchcert import clause_tests
+        >>> test_conformance = clause_tests("my_impl.py", level="core")  # doctest: +SKIP
+    """
     if fork_server.preloaded:  # a check's worker imports the test module for its functions, and runs no tests
         return lambda clause: None
-    listed = None if known_failures is None else Path(_path("known_failures", known_failures))
+    known_file = None
+    if known_failures is not None:
+        known_file = Path(_path("known_failures", known_failures))
     settings = Settings(
         impl=implementation.absolute(_path("impl", impl)),
         folder=str(Path.cwd()),
-        parts=_several("parts", parts),
+        parts=_as_tuple("parts", parts),
         level=level,
-        only=_several("only", only),
+        only=_as_tuple("only", only),
         profile=profile,
         seed=seed,
         timeout=timeout,
         placement=Placement(device, shared=share_devices),
-        known_failures=listed,
+        known_failures=known_file,
     )
-    known = read_all(listed, torch.__version__) if listed else {}
+    known = {}
+    if known_file is not None:
+        known = read_all(known_file, torch.__version__)
     identity, clauses = choose(shared_launcher(WORKER_MODULES), settings)
 
     runners: list[ClauseRunner] = []
@@ -66,13 +99,13 @@ def clause_tests(
 
     def runner() -> ClauseRunner:
         """Its workers are kept from test to test, for as long as the environment stays the same."""
-        if not runners or runners[0].worlds.launcher is not shared_launcher(WORKER_MODULES):
+        launcher = shared_launcher(WORKER_MODULES)
+        if not runners or runners[0].worlds.launcher is not launcher:
             close()
-            ranks = settings.most_ranks if any(clause.on_ranks for clause in clauses) else 1
-            worlds = Worlds(
-                shared_launcher(WORKER_MODULES),
-                devices.usable(shared_launcher(WORKER_MODULES), settings.placement, ranks),
-            )
+            ranks = 1
+            if any(clause.on_ranks for clause in clauses):
+                ranks = settings.most_ranks
+            worlds = Worlds(launcher, devices.usable(launcher, settings.placement, ranks))
             runners.append(ClauseRunner(worlds, settings, partial(generated_cases, settings=settings)))
         return runners[0]
 
@@ -84,7 +117,7 @@ def clause_tests(
             sources.fingerprint(identity["sources"] | outcome.sources)
         except CannotRun as error:
             outcome.failure, outcome.not_run = None, str(error)
-        entry = certificate.clause_entry(clause, outcome, known.get(clause.id), profile != "quick", applying(known))
+        entry = clause_entry(clause, outcome, known.get(clause.id), profile != "quick", applying(known))
         if entry["status"] == "known-failure":
             pytest.xfail(wording.known_line(entry))
         if "blocked_by" in entry:
@@ -101,10 +134,14 @@ def _path(name: str, value: object) -> str:
     """A `Path` is a file or folder, even where the same string would be a bundled name."""
     if not isinstance(value, str | os.PathLike):
         raise UsageError(f"{name} must be a string or a path, not {value!r}")
-    return value if isinstance(value, str) else str(Path(value).resolve())
+    if isinstance(value, str):
+        return value
+    return str(Path(value).resolve())
 
 
-def _several(name: str, value: Iterable[str]) -> tuple[str, ...]:
+def _as_tuple(name: str, value: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(value, Iterable):
         raise UsageError(f"{name} must be a string or a list of strings, not {value!r}")
-    return (value,) if isinstance(value, str) else tuple(value)
+    if isinstance(value, str):
+        return (value,)
+    return tuple(value)

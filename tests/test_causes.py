@@ -20,8 +20,9 @@ from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate, known_failures
-from conformance.verdict.known_failures import Entry
-from conformance.verdict.outcome import Evidence, Outcome, Trial
+from conformance.verdict.clause_entry import clause_entry
+from conformance.verdict.known_failures import KnownFailure
+from conformance.verdict.outcome import Outcome, PassedCase, Trial
 
 from .conftest import ROOT, suite_launcher, write
 from .test_known_failures import read
@@ -63,12 +64,12 @@ class Scripted(ClauseRunner):
         self.seen.add(seed)
         if isinstance(result, Exception):
             raise result
-        return dataclasses.replace(result) if result else Evidence(True)
+        return dataclasses.replace(result) if result else PassedCase(True)
 
-    def _collect_sources(self, size):
+    def collect_sources(self, size):
         pass
 
-    def _on_reference(self, clause, trial):
+    def judge_reference(self, clause, trial):
         pass
 
 
@@ -78,7 +79,7 @@ def ran(*results, clause=STEP, fresh=None, explain=True):
 
 
 def entry(outcome, known=None):
-    return certificate.clause_entry(catalogue.CLAUSES[outcome.id], outcome, known, True)
+    return clause_entry(catalogue.CLAUSES[outcome.id], outcome, known, True)
 
 
 def names(outcome):
@@ -173,15 +174,15 @@ def test_the_cause_does_not_depend_on_the_words_of_a_message_or_a_name(tmp_path)
 @pytest.mark.parametrize(
     ("results", "known", "status"),
     [
-        ((RAISES, WRONG), Entry("r"), "known-failure"),
-        ((RAISES, HANG), Entry("r"), "known-failure"),
-        ((WRONG, CRASH), Entry("r"), "known-failure"),
-        ((CRASH, WRONG), Entry("r"), "failed"),
-        ((CRASH, HANG), Entry("r", ("crash",)), "known-failure"),
-        ((RAISES, WRONG), Entry("r", causes=("TypeError in step",)), "failed"),
-        ((RAISES, WRONG), Entry("r", causes=("wrong value",)), "failed"),
-        ((RAISES, HANG), Entry("r", causes=("TypeError in step",)), "failed"),
-        ((RAISES, HANG), Entry("r", ("hang",), causes=("TypeError in step", "accepted")), "known-failure"),
+        ((RAISES, WRONG), KnownFailure("r"), "known-failure"),
+        ((RAISES, HANG), KnownFailure("r"), "known-failure"),
+        ((WRONG, CRASH), KnownFailure("r"), "known-failure"),
+        ((CRASH, WRONG), KnownFailure("r"), "failed"),
+        ((CRASH, HANG), KnownFailure("r", ("crash",)), "known-failure"),
+        ((RAISES, WRONG), KnownFailure("r", causes=("TypeError in step",)), "failed"),
+        ((RAISES, WRONG), KnownFailure("r", causes=("wrong value",)), "failed"),
+        ((RAISES, HANG), KnownFailure("r", causes=("TypeError in step",)), "failed"),
+        ((RAISES, HANG), KnownFailure("r", ("hang",), causes=("TypeError in step", "accepted")), "known-failure"),
     ],
 )
 def test_an_entry_excuses_the_causes_that_it_names(results, known, status):
@@ -194,7 +195,7 @@ def certified(*entries):
 
 
 def test_a_new_cause_is_what_the_reports_show(capsys):
-    result = certified(entry(ran(WRONG, RAISES), Entry("r", causes=("wrong value",))))
+    result = certified(entry(ran(WRONG, RAISES), KnownFailure("r", causes=("wrong value",))))
     terminal.print_summary(result, Path("report"))
     for text in (capsys.readouterr().out, terminal.describe(result["clauses"][0])):
         assert "the entry does not name this cause" in text

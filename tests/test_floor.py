@@ -15,6 +15,7 @@ from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 from conformance.verdict import certificate
+from conformance.verdict.clause_entry import clause_entry
 from conformance.verdict.outcome import Outcome
 from properties.user_tests import clause_tests
 
@@ -55,7 +56,7 @@ def lacking(tmp_path_factory):
 
 
 def entry(outcome, listed=()):
-    return certificate.clause_entry(catalogue.CLAUSES[outcome.id], outcome, None, True, listed)
+    return clause_entry(catalogue.CLAUSES[outcome.id], outcome, None, True, listed)
 
 
 def certified(*entries):

@@ -12,7 +12,8 @@ from conformance.errors import Failure, UsageError
 from conformance.parts import catalogue
 from conformance.reports import html, junit, terminal, wording
 from conformance.verdict import certificate, known_failures
-from conformance.verdict.known_failures import Entry
+from conformance.verdict.clause_entry import clause_entry
+from conformance.verdict.known_failures import KnownFailure
 from conformance.verdict.outcome import Outcome, Trial
 
 from .conftest import ROOT
@@ -35,7 +36,10 @@ def read(tmp_path, content, torch="2.13.0+cpu"):
     ],
 )
 def test_spellings_read_the_same(tmp_path, content):
-    assert read(tmp_path, content) == {"named.init-state": Entry("é"), "named.init-state.pure": Entry("é")}
+    assert read(tmp_path, content) == {
+        "named.init-state": KnownFailure("é"),
+        "named.init-state.pure": KnownFailure("é"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_a_version_may_name_a_build_or_a_pre_release(tmp_path, versions, torch, 
 def test_an_entry_for_another_torch_excuses_nothing_and_is_shown(tmp_path):
     read(tmp_path, '["named.tied"]\nreason = "r"\ntorch = "<2"')
     known = known_failures.read_all(tmp_path / "known.toml", "2.13.0")[TIED.id]
-    failing, passing = (certificate.clause_entry(TIED, outcome, known, True) for outcome in (failed(), PASSED))
+    failing, passing = (clause_entry(TIED, outcome, known, True) for outcome in (failed(), PASSED))
     assert (failing["status"], passing["status"], "stale" in passing) == ("failed", "passed", False)
     assert "only for torch <2" in terminal.describe(failing)
     assert wording.caveats({"clauses": [passing], "narrowed": [], "incomplete": ""}) == [
@@ -110,35 +114,35 @@ PASSED, LOST, CAPPED = Outcome(TIED.id, 5, compared=5), Outcome(TIED.id, not_run
     ("outcomes", "narrowed", "verdict"),
     [
         ([(PASSED, None)], False, "certified"),
-        ([(PASSED, None), (failed(), Entry("r"))], False, "known-failures"),
-        ([(failed(), Entry("r"))], True, "partial"),
+        ([(PASSED, None), (failed(), KnownFailure("r"))], False, "known-failures"),
+        ([(failed(), KnownFailure("r"))], True, "partial"),
         ([(PASSED, None), (CAPPED, None)], True, "partial"),
-        ([(PASSED, Entry("r"))], True, "partial"),  # it has not passed all of its cases
-        ([(PASSED, None), (LOST, Entry("r"))], True, "incomplete"),
+        ([(PASSED, KnownFailure("r"))], True, "partial"),  # it has not passed all of its cases
+        ([(PASSED, None), (LOST, KnownFailure("r"))], True, "incomplete"),
         ([], False, "incomplete"),
         ([(LOST, None), (failed(), None)], True, "failed"),
-        ([(failed("crash"), Entry("r", ("hang",)))], False, "failed"),
-        ([(PASSED, Entry("r"))], False, "failed"),
+        ([(failed("crash"), KnownFailure("r", ("hang",)))], False, "failed"),
+        ([(PASSED, KnownFailure("r"))], False, "failed"),
     ],
 )
 def test_the_first_verdict_that_applies_wins(outcomes, narrowed, verdict):
-    entries = [certificate.clause_entry(TIED, outcome, known, not narrowed) for outcome, known in outcomes]
+    entries = [clause_entry(TIED, outcome, known, not narrowed) for outcome, known in outcomes]
     assert certificate.verdict({"clauses": entries, "incomplete": "", "narrowed": narrowed}) == verdict
 
 
 def test_a_starting_file_excuses_what_failed(tmp_path):
-    entry = certificate.clause_entry(TIED, failed("hang", 'a "quote" \\ 😀\nmore'), None, True)
+    entry = clause_entry(TIED, failed("hang", 'a "quote" \\ 😀\nmore'), None, True)
     assert read(tmp_path, known_failures.starting_file({"clauses": [entry]})) == {
-        TIED.id: Entry('a "quote" \\ 😀', ("hang",), causes=("hang",))
+        TIED.id: KnownFailure('a "quote" \\ 😀', ("hang",), causes=("hang",))
     }
 
 
 REPORT = "https://tracker.example/?id=1&all"
-EXPLAINED = Entry("It steps twice.", category="by-design", documented="its <manual>", upstream=REPORT)
+EXPLAINED = KnownFailure("It steps twice.", category="by-design", documented="its <manual>", upstream=REPORT)
 
 
 def test_what_explains_a_failure_goes_through_the_certificate_and_back(tmp_path):
-    entry = certificate.clause_entry(TIED, failed(), EXPLAINED, True)
+    entry = clause_entry(TIED, failed(), EXPLAINED, True)
     assert entry["status"] == "known-failure"
     assert {key: value for key, value in entry.items() if key.startswith("known_failure")} == {
         "known_failure": "It steps twice.",
@@ -151,13 +155,13 @@ def test_what_explains_a_failure_goes_through_the_certificate_and_back(tmp_path)
 
 
 def test_a_plain_entry_adds_no_key_and_no_words():
-    entry = certificate.clause_entry(TIED, failed(), Entry("r"), True)
+    entry = clause_entry(TIED, failed(), KnownFailure("r"), True)
     assert [key for key in entry if key.startswith("known_failure")] == ["known_failure"]
     assert wording.known_line(entry) == "r"
 
 
 def test_a_category_excuses_nothing():
-    assert certificate.clause_entry(TIED, failed("crash"), EXPLAINED, True)["status"] == "failed"
+    assert clause_entry(TIED, failed("crash"), EXPLAINED, True)["status"] == "failed"
 
 
 @pytest.mark.parametrize("category", known_failures.CATEGORIES)
@@ -167,7 +171,7 @@ def test_each_category_has_its_words(category):
 
 def test_the_reports_show_what_explains_a_failure():
     found = certificate.read(ROOT / "tests" / "stored" / "68b5b15")
-    found["clauses"] = [certificate.clause_entry(TIED, failed(), EXPLAINED, True)]
+    found["clauses"] = [clause_entry(TIED, failed(), EXPLAINED, True)]
     skipped = ElementTree.fromstring(junit.render(found)).find(".//skipped")
     assert skipped.text == (
         f"known failure: By design. It steps twice. (Documented in: its <manual>) Upstream report: {REPORT}"

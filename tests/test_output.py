@@ -15,7 +15,7 @@ from conformance.causes import Cause
 from conformance.errors import Failure, UsageError
 from conformance.parts import catalogue
 from conformance.reports import folder
-from conformance.runner.run import Run
+from conformance.runner.certification import Certification
 from conformance.runner.settings import Settings
 from conformance.verdict.outcome import Outcome, Trial
 
@@ -34,7 +34,7 @@ PASSED = Outcome(TIED.id, 1, compared=1)
 
 def finished(report, outcome):
     """A run that has only its reports left to write."""
-    one = Run(None, Settings(report=report, parts=("named_optimizer",)))
+    one = Certification(None, Settings(report=report, parts=("named_optimizer",)))
     one.clauses, one.outcomes = [TIED], {TIED.id: outcome}
     return one
 

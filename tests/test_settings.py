@@ -10,8 +10,8 @@ from conformance import cli, reproducer
 from conformance.cli import certify, launching
 from conformance.errors import UsageError
 from conformance.parts import catalogue
-from conformance.runner.run import Run
-from conformance.verdict.known_failures import Entry
+from conformance.runner.certification import Certification
+from conformance.verdict.known_failures import KnownFailure
 from conformance.verdict.outcome import Outcome
 from properties import user_tests
 
@@ -88,11 +88,11 @@ def test_a_torchrun_job_may_be_larger_than_one_machine():
 
 @pytest.mark.parametrize(("sizes", "left_out"), [("2,4", [3]), ("3,4", [2]), ("4", [2, 3]), ("2", [3]), ("2,3,4", [])])
 def test_a_list_that_leaves_out_a_usual_size_narrows_the_run(sizes, left_out):
-    run = Run(None, settings(f"--world-size={sizes}", "--part=replicate"))
+    run = Certification(None, settings(f"--world-size={sizes}", "--part=replicate"))
     run.clauses = catalogue.select(["replicate"])
     run.outcomes = {clause.id: Outcome(clause.id, cases=1, compared=1) for clause in run.clauses}
     result = run._certificate("")
     assert result["narrowed"] == [f"world size {size} was left out" for size in left_out]
     assert result["verdict"] == ("partial" if left_out else "certified")
-    run.known = {"replicate.gradients": Entry("it fails on three ranks")}
+    run.known = {"replicate.gradients": KnownFailure("it fails on three ranks")}
     assert run._certificate("")["verdict"] == ("partial" if left_out else "failed")

@@ -185,7 +185,7 @@ def test_pytorchs_fused_functional_optimizers_fail_no_core_clause_on_a_card():
         fused = [case for case in strict.pinned if case.keywords().get("fused")]
         assert [case.algorithm for case in fused] == ["Adam", "AdamW", "Adagrad"]
         for case in fused:
-            assert "same device" in runner.judge_for_its_own(strict, Trial(case, 1)).message
+            assert "same device" in runner.judge_with_blame(strict, Trial(case, 1)).message
             assert ClauseRunner(worlds, Settings(placement=SIM)).attempt(strict, Trial(case, 1)) is None
 
 

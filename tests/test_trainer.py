@@ -11,6 +11,7 @@ from conformance import reproducer
 from conformance.parts import catalogue
 from conformance.parts.trainer.cases import Job, Overflow, Resume, Steps
 from conformance.ranks import Worlds
+from conformance.runner import reproducer_script
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
 
@@ -100,7 +101,9 @@ def test_a_failure_shrinks_and_its_reproducer_runs(lacking, tmp_path, monkeypatc
     assert (outcome.witness[0].case.scheduler, outcome.witness[0].case.groups) == ("warm-up", "two")
     assert outcome.witness[0].case != large
     outcome.witness[0] = replace(outcome.witness[0], case=large)  # so that the operations are stored too
-    script = write(tmp_path / "again.py", reproducer.script(catalogue.CLAUSES[outcome.id], outcome, lacking.settings))
+    script = write(
+        tmp_path / "again.py", reproducer_script.script(catalogue.CLAUSES[outcome.id], outcome, lacking.settings)
+    )
     monkeypatch.setattr(reproducer, "LocalLauncher", lambda _: contextlib.nullcontext(suite_launcher()))
     for arguments, code in (([], 1), (["reference"], 0)):
         monkeypatch.setattr(sys, "argv", ["again.py", *arguments])

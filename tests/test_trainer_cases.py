@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from conformance.clauses import ownership
-from conformance.clauses.ownership import Owned
+from conformance.clauses.ownership import OwnedFeature
 from conformance.clauses.subject import Subject
 from conformance.errors import UsageError
 from conformance.parts.trainer import batches, damage, models, recipes, script
@@ -32,14 +32,14 @@ def test_a_feature_takes_with_it_those_that_depend_on_it():
     names = {feature.name for feature in ownership.features(case)}
     assert names == {"precision float16", "clip", "Overflow", "Resume", "Resume_ranks"}
     plainer = ownership.without(
-        case, {Owned("trainer.mixed", "precision float16"), Owned("trainer.reshard", "Resume_ranks")}
+        case, {OwnedFeature("trainer.mixed", "precision float16"), OwnedFeature("trainer.reshard", "Resume_ranks")}
     )
     assert plainer == Job(clip=True, ops=[Steps(), Resume(), Steps()])
 
 
 def test_a_case_without_its_overflows_still_reaches_its_last_step():
     case = Job(precision="float16", ops=[Overflow(), Overflow(), Steps(2)])
-    assert ownership.without(case, {Owned("trainer.overflow", "Overflow")}).ops == [Steps(), Steps(), Steps(2)]
+    assert ownership.without(case, {OwnedFeature("trainer.overflow", "Overflow")}).ops == [Steps(), Steps(), Steps(2)]
 
 
 def judge(case, ranks=2):

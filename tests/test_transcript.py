@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import reference
-from conformance import reproducer
 from conformance.clauses import transcript
 from conformance.clauses.subject import Subject
 from conformance.parts import catalogue
@@ -15,9 +14,10 @@ from conformance.parts.named.judge import Twins
 from conformance.parts.named.side import Side
 from conformance.ranks import Worlds
 from conformance.reports import html, terminal
+from conformance.runner import reproducer_script
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings
-from conformance.verdict import certificate
+from conformance.verdict import clause_entry
 
 from .conftest import suite_launcher, write
 from .faults.catalogue import FAULTS
@@ -52,7 +52,7 @@ def test_every_report_ends_the_calls_with_the_value_that_differs(impl, id, calls
     lines = found["failure"]["transcript"].splitlines()
     assert len(lines) <= 20
     assert lines[-1].startswith("# step ") and "expected" in lines[-1]
-    script = reproducer.script(catalogue.CLAUSES[id], outcome.findings[0], Settings(impl))
+    script = reproducer_script.script(catalogue.CLAUSES[id], outcome.findings[0], Settings(impl))
     compile(script, "reproducer", "exec")
     for text in (terminal.describe(found), html.render(certified(found), {}), script):
         assert all(call in text for call in calls)
@@ -78,6 +78,6 @@ def test_a_transcript_run_again_gives_the_same_weights():
 
 def test_a_crash_has_the_calls_that_the_reference_takes(tmp_path):
     impl = write(tmp_path / "mine.py", "import os\ndef NamedOptimizer(*args, **kwargs): os._exit(7)")
-    found = certificate.transcript(outcome_of(str(impl), "named.step").failure)
+    found = clause_entry.transcript(outcome_of(str(impl), "named.step").failure)
     assert "optimizer = NamedOptimizer(params, optim.Adam, lr=0.1)" in found
     assert found.endswith("ends in a crash: the process exited with code 7")

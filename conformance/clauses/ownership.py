@@ -14,7 +14,7 @@ CaseT = TypeVar("CaseT", bound=Case)
 Owner = str | Callable[[Any, Any], str]  # a function gets the case, and the part of it that has the field
 
 
-class Owned(NamedTuple):
+class OwnedFeature(NamedTuple):
     owner: str
     name: str
 
@@ -27,7 +27,7 @@ def owned(owner: Owner, default: Any, by_value: bool = False, in_repr: bool = Tr
     return dataclasses.field(default=default, repr=in_repr, metadata=metadata)
 
 
-def features(case: Case) -> frozenset[Owned]:
+def features(case: Case) -> frozenset[OwnedFeature]:
     return frozenset(_features(case, case))
 
 
@@ -35,7 +35,7 @@ def owners(case: Case) -> frozenset[str]:
     return frozenset(feature.owner for feature in _features(case, case))
 
 
-def without(case: CaseT, unwanted: Collection[Owned]) -> CaseT:
+def without(case: CaseT, unwanted: Collection[OwnedFeature]) -> CaseT:
     """Features that depend on the unwanted ones go with them."""
     return _without(case, case, unwanted).effective()
 
@@ -45,30 +45,30 @@ def name_of(kind: type, field: str) -> str:
     return field if issubclass(kind, Case) else f"{kind.__name__}_{field}"
 
 
-def _of_fields(case: Case, value: Any) -> Iterator[tuple[dataclasses.Field[Any], Owned]]:
+def _of_fields(case: Case, value: Any) -> Iterator[tuple[dataclasses.Field[Any], OwnedFeature]]:
     for field in dataclasses.fields(value):
         if "owner" in field.metadata and (present := getattr(value, field.name)) != default_of(field):
             owner, name = field.metadata["owner"], name_of(type(value), field.name)
             owner = owner(case, value) if callable(owner) else owner
-            yield field, Owned(owner, f"{name} {present}" if field.metadata["by_value"] else name)
+            yield field, OwnedFeature(owner, f"{name} {present}" if field.metadata["by_value"] else name)
 
 
-def _of_operation(value: Any) -> Owned | None:
-    return Owned(value.owner, type(value).__name__) if isinstance(value, Operation) and value.owner else None
+def _of_operation(value: Any) -> OwnedFeature | None:
+    return OwnedFeature(value.owner, type(value).__name__) if isinstance(value, Operation) and value.owner else None
 
 
 def _lists(value: Any) -> dict[str, list[Any]]:
     return {name: items for name, items in vars(value).items() if isinstance(items, list)}
 
 
-def _features(case: Case, value: Any) -> Iterator[Owned]:
+def _features(case: Case, value: Any) -> Iterator[OwnedFeature]:
     if dataclasses.is_dataclass(value):
         yield from filter(None, [_of_operation(value)])
         yield from (feature for _, feature in _of_fields(case, value))
         yield from (feature for items in _lists(value).values() for item in items for feature in _features(case, item))
 
 
-def _without(case: Case, value: Any, unwanted: Collection[Owned]) -> Any:
+def _without(case: Case, value: Any, unwanted: Collection[OwnedFeature]) -> Any:
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from conformance.errors import UsageError
 
-from . import locations, namesakes, preloading, sources
+from . import locations, name_clashes, preloading, sources
 from .locations import ROOT
 
 PARTS = {
@@ -48,14 +48,14 @@ def load(spec: str, folder: str = ".") -> ModuleType:
     locations.use_own("reference")
     if spec in bundled():
         return importlib.import_module(bundled()[spec])
-    namesakes.watch_imports()
+    name_clashes.watch_imports()
     sources.watch_loading()
     try:
         if not _is_path(spec):
-            namesakes.require_unambiguous(spec, folders=[str(Path(folder).resolve())])
+            name_clashes.require_unambiguous(spec, folders=[str(Path(folder).resolve())])
         return import_module(spec, folder)
     finally:
-        namesakes.require_none_imported()
+        name_clashes.require_none_imported()
 
 
 @cache
@@ -85,14 +85,14 @@ def claimed_parts(module: ModuleType) -> list[str]:
 
 
 @cache
-def loaded(spec: str, folder: str) -> sources.Loaded:
+def loaded(spec: str, folder: str) -> sources.SourceTracker:
     """The first call must come before any check, since some register optimizers of their own."""
     preloading.require_success()
     before, module = preloading.other_modules(), load(spec, folder)
     public = [getattr(module, name, None) for names in PARTS.values() for name in names]
     table = getattr(module, "functional_optim_map", None)
     public += table.values() if isinstance(table, Mapping) else ()
-    return sources.Loaded(module, [inspect.getmodule(item) for item in public if item is not None], before)
+    return sources.SourceTracker(module, [inspect.getmodule(item) for item in public if item is not None], before)
 
 
 def identify(spec: str, folder: str) -> dict[str, Any]:
@@ -100,14 +100,14 @@ def identify(spec: str, folder: str) -> dict[str, Any]:
     if spec == "reference":
         _require_no_rival(folder)
     traces, module = loaded(spec, folder), load(spec, folder)
-    parts, files = claimed_parts(module), traces.news()
+    parts, files = claimed_parts(module), traces.take_new()
     return {"path": module.__file__, "parts": parts, **sources.fingerprint(files), "sources": files}
 
 
 def _require_no_rival(folder: str) -> None:
     """The bundled name wins, but not over what looks like the user's own implementation of that name."""
     wanted = "|".join(name for names in PARTS.values() for name in names)
-    for spec in namesakes.found("reference", [str(Path(folder).resolve())]):
+    for spec in name_clashes.found("reference", [str(Path(folder).resolve())]):
         file = Path(spec.origin or "")
         if file.is_file() and re.search(rf"\b({wanted})\b|import \*", file.read_text(errors="replace")):
             raise UsageError(f"that is the name of torchcert's own. For yours, give its path, {file}")

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from conformance.errors import UsageError
 
-from . import namesakes, sources
+from . import name_clashes, sources
 
 _MOST_SECONDS = 120  # a server that is still importing does not see its owner die
 
@@ -22,7 +22,7 @@ def preload(names: Sequence[str]) -> None:
     before = set(sys.modules)
     usual = signal.signal(signal.SIGALRM, _too_slow)
     for name in names:
-        namesakes.watch_imports()
+        name_clashes.watch_imports()
         sources.watch_loading()
         signal.alarm(_MOST_SECONDS)
         try:

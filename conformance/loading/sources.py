@@ -32,7 +32,7 @@ class Package:
     home: str
 
 
-Trace = Source | Package
+LoadedCode = Source | Package
 
 _compiled: set[tuple[Path, str]] = set()
 
@@ -53,7 +53,7 @@ def watch_loading() -> None:
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
-class Loaded:
+class SourceTracker:
     """In a worker: the files and packages of one implementation.
 
     `definers` are the modules that define its public names. `before` are those that were there before it was loaded.
@@ -66,7 +66,7 @@ class Loaded:
         self._reported: set[Source] = set()
         self._seen = (0, 0)
 
-    def news(self) -> frozenset[Trace]:
+    def take_new(self) -> frozenset[LoadedCode]:
         """What was loaded since the last call."""
         if self._seen == (now := (len(sys.modules), len(_compiled))):
             return frozenset()
@@ -109,7 +109,7 @@ def _is_installed(path: Path) -> bool:
     )
 
 
-def fingerprint(traces: Iterable[Trace], all_here: bool = True) -> dict[str, str | int]:
+def fingerprint(traces: Iterable[LoadedCode], all_here: bool = True) -> dict[str, str | int]:
     """The certificate's hash. Raises `CannotRun` unless every worker loaded what is on disk now.
 
     Without `all_here`, a file that does not exist may be another machine's.

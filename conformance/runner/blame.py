@@ -1,186 +1,303 @@
-"""Decides whether a failure is that of the clause that met it, or of a feature that the case only borrows.
+"""Decides which clause a failing case counts against.
 
-Cases mix features, so a missing or faulty one would otherwise fail every clause. A feature is left out only once its
-owner is seen to fail. A second fault that needs such a feature stays hidden until the first is mended.
+Every feature of a case has an *owner*, the clause that is about it (see `clauses/ownership.py`). A case mixes the
+features of the clause that runs it, its *own*, with features *borrowed* from earlier clauses. If the implementation
+cannot add a parameter group, every clause that borrows `AddGroup` would fail. Only `named.groups.add` should.
+
+So when a case with borrowed features fails, `Blame.run` asks, in this order:
+
+1. Is it a failure that an owner's pinned cases show too? Then remove a borrowed feature, and run the case again.
+2. Otherwise remove features for as long as the case still fails. If one of the clause's own remains, or no feature
+   at all, the clause fails.
+3. Otherwise only borrowed features remain. The suspect is the strictest of their owners: the last in the catalogue.
+   a. If the suspect fails cases of its own, it reports its own failure. Remove a feature, and run the case again.
+   b. If it does not, nobody else would report this failure. Return it as an `OtherClauseFailure`, for the suspect.
+   c. If the suspect's check cannot run this type of case, the clause that met the failure keeps it.
+
+A feature is removed only after it was seen to fail in this run, and never because a file lists it as known.
+The price: a second fault that needs a removed feature stays hidden until the first is fixed.
 """
 
-import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from conformance import causes
 from conformance.clauses import ownership
+from conformance.clauses.case import Case
 from conformance.clauses.clause import Clause
-from conformance.clauses.ownership import Owned
+from conformance.clauses.ownership import OwnedFeature
 from conformance.errors import Failure
 from conformance.parts.catalogue import CLAUSES, strictness
-from conformance.verdict.outcome import Evidence, Trial
+from conformance.verdict.outcome import PassedCase, Trial
 
-Judge = Callable[[Clause, Trial], Failure | Evidence]
-Culprits = frozenset[Owned]
+FeatureSet = frozenset[OwnedFeature]
 
 
-@dataclass(frozen=True)
-class Misplaced:
-    """A failure that needs only earlier features, whose strictest `owner` does not meet it in its own cases."""
-
-    owner: str
+class FailedTrial(NamedTuple):
     trial: Trial
     failure: Failure
 
 
+@dataclass(frozen=True)
+class OtherClauseFailure:
+    """A failure that needs only borrowed features, and that `owner` does not meet in its own cases (step 3b)."""
+
+    owner: str
+    trial: Trial  # with only the features that the failure needs
+    failure: Failure
+
+
 class Blame:
-    """`attempt` tries a variant of a failure. `trials(clause)` are a clause's own, each with whether it is pinned."""
+    """Assigns failures to clauses. It remembers what it learns about each owner, so one serves a whole job.
+
+    Args:
+        try_variant: Runs a trial under a clause's check, and returns its failure or None.
+        pinned_trials: Gives the pinned trials of a clause.
+        all_trials: Gives the pinned and then the generated trials of a clause.
+    """
 
     def __init__(
         self,
-        attempt: Callable[[Clause, Trial], Failure | None],
-        trials: Callable[[Clause], Iterable[tuple[Trial, bool]]],
+        try_variant: Callable[[Clause, Trial], Failure | None],
+        pinned_trials: Callable[[Clause], Iterable[Trial]],
+        all_trials: Callable[[Clause], Iterable[Trial]],
     ) -> None:
-        self._attempt, self._trials = attempt, trials
-        self.failed_variants = 0  # without those that concern another clause, which a runner tries only once
-        self._alone: dict[str, dict[Culprits, str]] = {}
-        self._guilty: dict[str, bool] = {}
+        self._try_variant = try_variant
+        self._pinned_trials = pinned_trials
+        self._all_trials = all_trials
+        # How many reduced cases failed. The runner resets it for each case, and charges it to the failure budget.
+        self.failed_variants = 0
+        # Two caches, by the owner's id. Filling them does not count in `failed_variants`: they are filled only once,
+        # so a clause's budget would depend on which clauses its job had run before.
+        self._pinned_failures_by_owner: dict[str, dict[FeatureSet, str]] = {}
+        self._fails_by_owner: dict[str, bool] = {}
+        # The names of the causes that were found to need a feature of the current clause.
         self._own_causes: set[str] = set()
 
-    def begin(self) -> None:
-        """For each clause, so that its result does not depend on those that this runner had before."""
+    def start_clause(self) -> None:
+        """Forget what concerns the previous clause, so that a result does not depend on the order of clauses."""
         self._own_causes.clear()
 
     def run(
-        self, judge: Judge, clause: Clause, trial: Trial, excused: list[Culprits]
-    ) -> tuple[Trial, Failure | Evidence | Misplaced]:
-        """The trial as it ran in the end, and what came of it.
+        self,
+        judge: Callable[[Clause, Trial], Failure | PassedCase],
+        clause: Clause,
+        trial: Trial,
+        broken: list[FeatureSet],
+    ) -> tuple[Trial, Failure | PassedCase | OtherClauseFailure]:
+        """Run a trial, and run it again without each borrowed feature that turns out to be broken.
 
-        `excused` collects the combinations of features that fail other clauses, so that the next case goes without.
+        Args:
+            judge: Runs a trial on the implementation.
+            clause: The clause that is being checked.
+            trial: One of its trials.
+            broken: Sets of borrowed features that are known to fail together. This call adds to the list, so the
+                clause's next trials avoid them from the start.
+
+        Returns:
+            The trial as it ran last, and its result. A `Failure` counts against `clause`. A `PassedCase` names in
+            `lacking` the owners whose features were removed. If they could not be removed without losing all of
+            the clause's own, it has compared nothing, and names the owner in `left_to`.
         """
-        lacking: set[str] = set()
+        removed_owners: set[str] = set()
         while True:
-            while culprits := next((one for one in excused if one <= ownership.features(trial.case)), None):
-                if (plainer := _spared(clause, trial, culprits)) is None:
-                    return trial, Evidence(False, frozenset({_strictest(culprits)}))
-                lacking.add(_strictest(culprits))
-                trial = plainer
-            result = judge(clause, trial)
-            if isinstance(result, Evidence):
-                return trial, replace(result, lacking=result.lacking | lacking)
-            if ownership.owners(trial.case) <= {clause.id}:
-                return trial, result
-            if known := self._known(clause, trial, result):
-                excused += known
+            broken_here = _first_set_in(trial, broken)
+            if broken_here is not None:
+                owner = _strictest_owner(broken_here)
+                reduced = _without_one_of(clause, trial, broken_here)
+                if reduced is None:
+                    return trial, PassedCase(compared=False, left_to=frozenset({owner}))
+                removed_owners.add(owner)
+                trial = reduced
                 continue
-            least, failure = self._borrowed(clause, trial, result) or (trial, result)
-            if not (culprits := ownership.features(least.case)) or _own(clause, least):
+
+            result = judge(clause, trial)
+            if isinstance(result, PassedCase):
+                return trial, replace(result, lacking=result.lacking | removed_owners)
+            if ownership.owners(trial.case) <= {clause.id}:  # it borrows nothing
                 return trial, result
-            if not self._is_guilty(owner := _strictest(culprits)):
-                runs_there = type(least.case) in map(type, CLAUSES[owner].pinned)
-                return trial, Misplaced(owner, least, failure) if runs_there else result
-            excused.append(culprits)
+            failed = FailedTrial(trial, result)
 
-    def _known(self, clause: Clause, trial: Trial, failure: Failure) -> list[Culprits]:
-        """The borrowed features that fail the pinned cases of their owners, and that are seen to fail here too."""
-        features, cause = ownership.features(trial.case), failure.cause.name
-        owners = sorted({one.owner for one in features if strictness(one.owner) < strictness(clause.id)})
-        return [
-            culprits
-            for id in owners
-            for culprits, their_cause in self._failing_alone(CLAUSES[id]).items()
-            if culprits <= features
-            and (
-                cause == their_cause != causes.WRONG_VALUE.name  # one wrong value says nothing about another
-                or self._failing_without(clause, trial, set(features - culprits), failure)
-            )
-        ]
+            # Step 1.
+            explanations = self._explained_by_pinned_cases(clause, failed)
+            if explanations:
+                broken.extend(explanations)
+                continue
 
-    def _failing_alone(self, clause: Clause) -> dict[Culprits, str]:
-        """Each with its cause."""
-        if clause.id not in self._alone:
-            found, before = self._alone.setdefault(clause.id, {}), self.failed_variants
-            pending = [trial for trial, _ in itertools.takewhile(lambda pair: pair[1], self._trials(clause))]
-            while pending:
-                trial = pending.pop(0)
-                if any(one <= ownership.features(trial.case) for one in found):
+            # Step 2.
+            smallest = self._reduce_for_blame(clause, failed)
+            needed = ownership.features(smallest.trial.case)
+            if not needed or _own_features(clause, smallest.trial):
+                return trial, result
+
+            # Step 3.
+            suspect = CLAUSES[_strictest_owner(needed)]
+            if self._fails_own_cases(suspect):
+                broken.append(needed)
+                continue
+            if type(smallest.trial.case) in map(type, suspect.pinned):
+                return trial, OtherClauseFailure(suspect.id, smallest.trial, smallest.failure)
+            return trial, result
+
+    def _explained_by_pinned_cases(self, clause: Clause, failed: FailedTrial) -> list[FeatureSet]:
+        """The sets of borrowed features that fail their owner's pinned cases, and that fail in this trial too."""
+        features = ownership.features(failed.trial.case)
+        cause = failed.failure.cause.name
+        explanations = []
+        for owner in sorted(ownership.owners(failed.trial.case)):
+            if strictness(owner) >= strictness(clause.id):
+                continue
+            for failing_set, pinned_cause in self._pinned_failures(CLAUSES[owner]).items():
+                if not failing_set <= features:
                     continue
-                if not (failure := self._attempt(clause, trial)):
-                    continue
-                least, failure = (trial, failure) if failure.kind == "hang" else self._least(clause, trial, failure)
-                if not (culprits := ownership.features(least.case)):
-                    break
-                if _own(clause, least):
-                    found[culprits] = failure.cause.name
-                elif plainer := _spared(clause, trial, culprits):
-                    pending.insert(0, plainer)
-                pending = [] if failure.kind == "hang" else pending
-            self.failed_variants = before
-        return self._alone[clause.id]
+                # An equal cause is proof enough, except "wrong value", which any two faults may share.
+                same_cause = cause == pinned_cause and cause != causes.WRONG_VALUE.name
+                if same_cause or self._still_fails_without(clause, failed, features - failing_set):
+                    explanations.append(failing_set)
+        return explanations
 
-    def _borrowed(self, clause: Clause, trial: Trial, failure: Failure) -> tuple[Trial, Failure] | None:
-        """The least of the trial that fails, unless that is known to need the clause's own features."""
-        if plainer := self._failing_without(clause, trial, _own(clause, trial), failure):
-            return self._least(clause, *plainer)
-        if (cause := failure.cause.name) in self._own_causes or failure.kind == "hang":
-            return None
-        # An own feature may only be what allows a borrowed one. Then it lapses once the rest has gone.
-        least = self._least(clause, trial, failure)
-        if _own(clause, least[0]):
-            self._own_causes.add(cause)
-        return least
-
-    def _least(self, clause: Clause, trial: Trial, failure: Failure) -> tuple[Trial, Failure]:
-        """Drops features, the strictest first: by halves, since most of them do not matter."""
-        pending = [sorted(ownership.features(trial.case), key=_order, reverse=True)]
+    def _pinned_failures(self, owner: Clause) -> dict[FeatureSet, str]:
+        """For each failure of a clause's pinned cases, the features that it needs, and the name of its cause."""
+        if owner.id in self._pinned_failures_by_owner:
+            return self._pinned_failures_by_owner[owner.id]
+        found = self._pinned_failures_by_owner[owner.id] = {}
+        failed_variants = self.failed_variants
+        pending = list(self._pinned_trials(owner))
         while pending:
-            some = [one for one in pending.pop() if one in ownership.features(trial.case)]
-            if plainer := self._failing_without(clause, trial, set(some), failure):
-                trial, failure = plainer
-            elif len(some) > 1:
-                pending += [some[len(some) // 2 :], some[: len(some) // 2]]
-        return trial, failure
+            trial = pending.pop(0)
+            if _first_set_in(trial, found) is not None:
+                continue
+            failure = self._try_variant(owner, trial)
+            if failure is None:
+                continue
+            smallest = FailedTrial(trial, failure)
+            if failure.kind != "hang":  # each attempt at a smaller case could wait for a timeout
+                smallest = self._remove_unneeded_features(owner, smallest)
+            needed = ownership.features(smallest.trial.case)
+            if not needed:
+                break  # even the plainest case fails, so no feature is at fault
+            if _own_features(owner, smallest.trial):
+                found[needed] = smallest.failure.cause.name
+            else:
+                # The fault lies in what the owner borrows in turn. Its own features are still to be tried.
+                reduced = _without_one_of(owner, trial, needed)
+                if reduced is not None:
+                    pending.insert(0, reduced)
+            if smallest.failure.kind == "hang":
+                break
+        self.failed_variants = failed_variants
+        return found
 
-    def _failing_without(
-        self, clause: Clause, trial: Trial, features: set[Owned], failure: Failure
-    ) -> tuple[Trial, Failure] | None:
-        """A plainer trial that fails too. It is tried on each world size that this one visits, as any may matter."""
-        if (plainer := ownership.without(trial.case, features)) == trial.case:
-            return trial, failure
-        if not ownership.owners(plainer) <= ownership.owners(trial.case):
-            return None
-        sizes = dict.fromkeys(trial.case.stages(trial.world_size))
-        lost = [size for size in sizes if size not in plainer.stages(trial.world_size)]
-        for size in (trial.world_size if clause.on_ranks or plainer.on_ranks else 1, *lost):
-            if found := self._attempt(clause, variant := Trial(plainer.on(size), size)):
+    def _reduce_for_blame(self, clause: Clause, failed: FailedTrial) -> FailedTrial:
+        """Remove features until it is clear whether the failure needs one of the clause's own."""
+        without_own = self._still_fails_without(clause, failed, _own_features(clause, failed.trial))
+        if without_own is not None:
+            return self._remove_unneeded_features(clause, without_own)
+
+        # It passes without the own features. That is no proof yet: removing a feature also removes those that depend
+        # on it, and the fault may lie in one of these. The full search is skipped for a hang, which is slow, and for
+        # a cause that it has already traced to this clause.
+        cause = failed.failure.cause.name
+        if cause in self._own_causes or failed.failure.kind == "hang":
+            return failed
+        smallest = self._remove_unneeded_features(clause, failed)
+        if _own_features(clause, smallest.trial):
+            self._own_causes.add(cause)
+        return smallest
+
+    def _remove_unneeded_features(self, clause: Clause, failed: FailedTrial) -> FailedTrial:
+        """Bisect: remove a group of features at once, and if the failure goes too, try each half of the group.
+
+        The strictest features are tried first, so where either of two would do, the earlier clause's remains.
+        """
+        groups = [_strictest_first(ownership.features(failed.trial.case))]
+        while groups:
+            remaining = ownership.features(failed.trial.case)
+            group = [feature for feature in groups.pop() if feature in remaining]
+            reduced = self._still_fails_without(clause, failed, frozenset(group))
+            if reduced is not None:
+                failed = reduced
+            elif len(group) > 1:
+                middle = len(group) // 2
+                groups.append(group[middle:])
+                groups.append(group[:middle])  # on top of the stack
+        return failed
+
+    def _still_fails_without(self, clause: Clause, failed: FailedTrial, features: FeatureSet) -> FailedTrial | None:
+        """The trial without these features if it fails too, for whatever cause. Otherwise None."""
+        trial = failed.trial
+        reduced = ownership.without(trial.case, features)
+        if reduced == trial.case:
+            return failed
+        if not ownership.owners(reduced) <= ownership.owners(trial.case):
+            return None  # what stands in for a removed feature belongs to yet another clause
+        for world_size in _world_sizes_to_try(clause, trial, reduced):
+            variant = Trial(reduced.on(world_size), world_size)
+            failure = self._try_variant(clause, variant)
+            if failure is not None:
                 self.failed_variants += 1
-                return variant, found
+                return FailedTrial(variant, failure)
         return None
 
-    def _is_guilty(self, id: str) -> bool:
-        if id not in self._guilty:
-            clause, before = CLAUSES[id], self.failed_variants
-            failing = ((one, found) for one, _ in self._trials(clause) if (found := self._attempt(clause, one)))
-            self._guilty[id] = any(
-                not self._known(clause, one, found) and not self._failing_without(clause, one, _own(clause, one), found)
-                for one, found in failing
-            )
-            self.failed_variants = before
-        return self._guilty[id]
+    def _fails_own_cases(self, owner: Clause) -> bool:
+        """Whether any pinned or generated case of a clause fails because of the clause's own features."""
+        if owner.id not in self._fails_by_owner:
+            failed_variants = self.failed_variants
+            trials = self._all_trials(owner)
+            self._fails_by_owner[owner.id] = any(self._fails_for_own_features(owner, trial) for trial in trials)
+            self.failed_variants = failed_variants
+        return self._fails_by_owner[owner.id]
+
+    def _fails_for_own_features(self, clause: Clause, trial: Trial) -> bool:
+        failure = self._try_variant(clause, trial)
+        if failure is None:
+            return False
+        failed = FailedTrial(trial, failure)
+        if self._explained_by_pinned_cases(clause, failed):
+            return False
+        return self._still_fails_without(clause, failed, _own_features(clause, trial)) is None
 
 
-def _own(clause: Clause, trial: Trial) -> set[Owned]:
-    return {feature for feature in ownership.features(trial.case) if feature.owner == clause.id}
+def _own_features(clause: Clause, trial: Trial) -> FeatureSet:
+    return frozenset(feature for feature in ownership.features(trial.case) if feature.owner == clause.id)
 
 
-def _order(feature: Owned) -> tuple[int, str]:
-    return strictness(feature.owner), feature.name
+def _strictest_first(features: FeatureSet) -> list[OwnedFeature]:
+    return sorted(features, key=lambda feature: (strictness(feature.owner), feature.name), reverse=True)
 
 
-def _strictest(features: Culprits) -> str:
-    return max(features, key=_order).owner
+def _strictest_owner(features: FeatureSet) -> str:
+    return _strictest_first(features)[0].owner
 
 
-def _spared(clause: Clause, trial: Trial, culprits: Culprits) -> Trial | None:
-    """The trial without the strictest of the culprits that the clause's own feature does not depend on."""
-    for feature in sorted(culprits, key=_order, reverse=True):
-        plainer = replace(trial, case=ownership.without(trial.case, {feature}))
-        if _own(clause, plainer) and ownership.owners(plainer.case) <= ownership.owners(trial.case):
-            return plainer
+def _first_set_in(trial: Trial, feature_sets: Iterable[FeatureSet]) -> FeatureSet | None:
+    """The first of the sets whose features the trial has all of."""
+    for feature_set in feature_sets:
+        if feature_set <= ownership.features(trial.case):
+            return feature_set
     return None
+
+
+def _without_one_of(clause: Clause, trial: Trial, broken: FeatureSet) -> Trial | None:
+    """The features of `broken` fail together, so removing one is enough: the strictest that the clause can spare.
+
+    Returns None if each removal would take all of the clause's own features with it, or bring in a new owner.
+    """
+    for feature in _strictest_first(broken):
+        reduced = replace(trial, case=ownership.without(trial.case, {feature}))
+        if _own_features(clause, reduced) and ownership.owners(reduced.case) <= ownership.owners(trial.case):
+            return reduced
+    return None
+
+
+def _world_sizes_to_try(clause: Clause, trial: Trial, reduced: Case) -> list[int]:
+    """The trial's own size, and each size that it resumed on and `reduced` does not: the fault may need that size."""
+    sizes = [1]
+    if clause.on_ranks or reduced.on_ranks:
+        sizes = [trial.world_size]
+    still_visited = reduced.stages(trial.world_size)
+    for size in dict.fromkeys(trial.case.stages(trial.world_size)):
+        if size not in still_visited:
+            sizes.append(size)
+    return sizes

@@ -1,38 +1,43 @@
-"""Runs one clause's cases on an implementation, and makes each failure as small as time allows."""
+"""Runs all cases of one clause on an implementation.
 
-import contextlib
+For each trial, the pinned ones first (`trials.py`):
+
+1. Run it (`trial_runner.py`), and if it fails, decide which clause that counts against (`blame.py`).
+2. Count it in the clause's `Outcome`. Failures of one cause make one `Finding`.
+3. After a failure go on, to find other causes, as far as `failure_budget.py` allows. A hang ends the clause.
+
+Then each finding is shrunk, and confirmed in fresh processes (`explaining.py`).
+"""
+
 import hashlib
-import operator
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import replace
-from functools import partial, reduce
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 from conformance.clauses import ownership
 from conformance.clauses.case import Case, to_data
 from conformance.clauses.clause import Clause
-from conformance.clauses.ownership import Owned
-from conformance.errors import CannotRun, Failure, Inapplicable, RankFailed, UsageError
-from conformance.loading.sources import Trace
+from conformance.errors import CannotRun, Failure, Inapplicable, UsageError
 from conformance.ranks import Worlds
-from conformance.verdict.outcome import Evidence, Finding, Outcome, Trial
+from conformance.verdict.outcome import Finding, Outcome, PassedCase, Trial
 
-from . import execution
-from .allowance import Allowance
-from .blame import Blame, Misplaced
+from .blame import Blame, FeatureSet, OtherClauseFailure
+from .explaining import explain_findings
+from .failure_budget import FailureBudget
 from .settings import USUAL_TIMEOUT, Settings
-from .shrinking import shrink
-from .timeouts import IDLE_SECONDS, Timeouts
-from .trials import trials
-
-_SHRINK_SECONDS = {"quick": 1.0, "certify": 3.0, "deep": 30.0}
+from .trial_runner import TrialRunner
+from .trials import pinned_trials, trials
 
 
-class ClauseRunner:
-    """`generate` gives the generated cases of a clause id. A failure may be passed on to the clauses in `others`."""
+class ClauseRunner(TrialRunner):
+    """Runs clauses one after another, on workers that it reuses.
+
+    Args:
+        worlds: The workers.
+        settings: What the run was asked to do.
+        generate: Gives the generated cases for a clause id. By default there are none.
+        others: The ids of the clauses in this run. A failure can be passed on only to one of these.
+    """
 
     def __init__(
         self,
@@ -41,194 +46,125 @@ class ClauseRunner:
         generate: Callable[[str], Iterable[Case]] = lambda id: (),
         others: Collection[str] = (),
     ) -> None:
-        self.worlds, self.settings, self.generate, self._others = worlds, settings, generate, others
-        self.compared: list[tuple[Case, frozenset[str]]] = []  # the last clause's, and the points that each missed
-        self._blame = Blame(self._variant, lambda clause: trials(clause, self.generate, settings, Outcome(clause.id)))
-        self._timeouts = Timeouts(settings)
-        self._sources: frozenset[Trace] = frozenset()
+        super().__init__(worlds, settings)
+        self.generate = generate
+        # The last clause's cases that compared something, each with its `PassedCase.missed`. Coverage counts these.
+        self.compared: list[tuple[Case, frozenset[str]]] = []
+        self._clauses_in_run = others
+        self._blame = Blame(self.try_variant, self._pinned_trials, self._all_trials)
 
     def run(self, clause: Clause, explain: bool = True) -> Outcome:
-        """The pinned cases, then the generated ones. Without `explain` it ends at the first failure, as that is."""
-        outcome, start = Outcome(clause.id), time.monotonic()
-        findings: list[Finding] = []
+        """Run the clause's cases. With `explain=False`, stop at the first failure, and do not shrink it."""
+        start = time.monotonic()
+        outcome = Outcome(clause.id)
+        findings: list[Finding] = []  # filled in place, so that those before an exception are kept
         self.compared = []
         try:
-            self._search(clause, outcome, findings, go_on=explain)
-            seconds = _SHRINK_SECONDS[self.settings.profile] / max(len(findings), 1)
-            for place, finding in enumerate(list(findings) if explain else ()):
-                if not self._explain(clause, finding, seconds, later=place > 0):
-                    findings.remove(finding)
-                elif not finding.failure.calls:
-                    self._transcribe(clause, finding)
+            self._run_trials(clause, outcome, findings, stop_at_failure=not explain)
+            if explain:
+                explain_findings(self, clause, findings)
         except CannotRun as error:
-            outcome.not_run = "" if findings else str(error)
+            if not findings:
+                outcome.not_run = str(error)
         except UsageError as error:
             findings.clear()
-            outcome.not_run = outcome.refusal = f"cannot use the implementation {self.settings.impl}: {error}"
+            outcome.usage_error = f"cannot use the implementation {self.settings.impl}: {error}"
+            outcome.not_run = outcome.usage_error
         outcome.passed_on = [finding for finding in findings if finding.owner]
-        outcome.conclude([finding for finding in findings if not finding.owner])
-        outcome.sources = self._sources
+        outcome.set_findings(_own(findings))
+        outcome.sources = self.sources
         if findings:
-            self.worlds.close()  # whatever it left behind must not fail the next clause
+            self.worlds.close()  # what a failure left behind in the workers must not fail the next clause
         outcome.seconds = round(time.monotonic() - start, 3)
         return outcome
 
-    def attempt(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | None:
-        result = self.judge(clause, trial, timeout)
-        return result if isinstance(result, Failure) else None
-
-    def judge_for_its_own(self, clause: Clause, trial: Trial) -> Failure | Evidence:
-        """Without the borrowed features that are seen to fail."""
+    def judge_with_blame(self, clause: Clause, trial: Trial) -> Failure | PassedCase:
+        """Judge a single trial, without the borrowed features that turn out to be broken."""
         _, result = self._blame.run(self.judge, clause, trial, [])
-        return result.failure if isinstance(result, Misplaced) else result
+        if isinstance(result, OtherClauseFailure):
+            return result.failure
+        return result
 
-    def judge(self, clause: Clause, trial: Trial, timeout: float | None = None) -> Failure | Evidence:
-        """Raises `Inapplicable` if the trusted side rejects the case."""
-        evidence, earlier = Evidence(compared=False), None
-        with self._folder(trial.case) as folder:
-            for stage, size in enumerate(trial.case.stages(trial.world_size)):
-                task = partial(execution.check, self.settings.impl, self.settings.folder, clause.id, trial.case)
-                task = partial(task, stage=stage, earlier=earlier, folder=folder)
-                by_rank = self._perform(task, size, stage, timeout, trial.case.timeouts)
-                if isinstance(by_rank, Failure):
-                    return replace(by_rank, calls=by_rank.calls and [*evidence.calls, *by_rank.calls])
-                evidence = reduce(operator.or_, (found for found, _ in by_rank), evidence)
-                if (earlier := by_rank[0][1]) is None:
-                    break
-        self._sources |= evidence.sources
-        return evidence
+    def _run_trials(self, clause: Clause, outcome: Outcome, findings: list[Finding], stop_at_failure: bool) -> None:
+        """Count each trial in `outcome`, and add to `findings` one for each cause of failure."""
+        self._blame.start_clause()
+        broken: list[FeatureSet] = []
+        last_passed: list[Trial] = []  # at most one; a failure may depend on what it left in the workers
+        budget = FailureBudget()
+        digest = hashlib.sha256()
 
-    def _perform(
-        self, task: Callable[[], Any], size: int, stage: int, timeout: float | None, times: int
-    ) -> list[Any] | Failure:
-        settings, timeouts = self.settings, self._timeouts
-        deadline = time.monotonic() + timeouts.seconds
-        try:
-            return self.worlds.of(size, restarted=stage % 2 == 1).run(
-                task,
-                size,
-                timeouts.limit(timeout) * times,
-                prepare=partial(execution.prepare, settings.impl, settings.folder),
-                idle_timeout=IDLE_SECONDS if timeout else timeouts.idle_seconds,
-            )
-        except RankFailed as error:
-            timeouts.waited_out += error.failure.kind == "hang" and timeout is None and time.monotonic() >= deadline
-            return error.failure
-
-    @contextlib.contextmanager
-    def _folder(self, case: Case) -> Iterator[Path | None]:
-        if not case.uses_folder:
-            yield None
-            return
-        parent = self.settings.shared_folder or self.worlds.launcher.folder
-        with tempfile.TemporaryDirectory(prefix="torchcert-", dir=parent, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
-
-    def _collect_sources(self, size: int) -> None:
-        """A case that fails reports none, and an edit may be its cause."""
-        task = partial(execution.new_sources, self.settings.impl, self.settings.folder)
-        with contextlib.suppress(RankFailed, CannotRun):
-            self._sources = self._sources.union(*self.worlds.of(size).run(task, size))
-
-    def _search(self, clause: Clause, outcome: Outcome, findings: list[Finding], go_on: bool) -> None:
-        """Adds a finding for each cause. A hang ends it."""
-        earlier: list[Trial] = []
-        excused: list[frozenset[Owned]] = []
-        self._blame.begin()
-        allowance, digest = Allowance(), hashlib.sha256()
         pending = trials(clause, self.generate, self.settings, outcome)
-        for trial, pinned in pending:
-            if any(not finding.owner for finding in findings) and not allowance.admits_next():
+        for trial, is_pinned in pending:
+            if _own(findings) and not budget.admits_next_case():
                 outcome.not_tried += 1
                 continue
-            # The clause has failed by now, so ranks that rest are not worth the whole wait.
-            judge = partial(self.judge, timeout=USUAL_TIMEOUT if findings and not self.settings.timeout else None)
+
+            judge = self.judge
+            if findings and not self.settings.timeout:
+                # The run has failed by now, so idle ranks may count as hung without the full wait.
+                judge = partial(self.judge, timeout=USUAL_TIMEOUT)
             self._blame.failed_variants = 0
             try:
-                trial, result = self._blame.run(judge, clause, trial, excused)
-                while isinstance(result, Misplaced) and result.owner in self._others:
-                    _note(findings, Finding(result.failure, [result.trial], owner=result.owner))
-                    excused.append(ownership.features(result.trial.case))
-                    trial, result = self._blame.run(judge, clause, trial, excused)
-                result = result.failure if isinstance(result, Misplaced) else result
+                trial, result = self._blame.run(judge, clause, trial, broken)
+                while isinstance(result, OtherClauseFailure) and result.owner in self._clauses_in_run:
+                    # Pass the failure on, and run the trial again without what caused it.
+                    _add_finding(findings, Finding(result.failure, [result.trial], owner=result.owner))
+                    broken.append(ownership.features(result.trial.case))
+                    trial, result = self._blame.run(judge, clause, trial, broken)
             except Inapplicable as error:
                 outcome.rejection = f"{error}, for the case {to_data(trial.case)}"
-                if pinned and not findings:
+                if is_pinned and not findings:
                     raise CannotRun(f"the judge could not run a pinned case: {outcome.rejection}") from None
                 outcome.inapplicable += 1
                 continue
             except CannotRun:
                 if not findings:
                     raise
-                outcome.not_tried += 1 + sum(1 for _ in pending)
+                outcome.not_tried += 1 + len(list(pending))
                 return
+            if isinstance(result, OtherClauseFailure):
+                result = result.failure  # its owner is not in this run, so this clause reports it
+
             digest.update(ascii(trial).encode())
             outcome.digest = digest.hexdigest()[:16]
             outcome.count(trial, result)
-            if isinstance(result, Evidence):
-                earlier = [trial]
-                self.compared += [(trial.case, result.missed)] if result.compared else []
+            if isinstance(result, PassedCase):
+                last_passed = [trial]
+                if result.compared:
+                    self.compared.append((trial.case, result.missed))
                 continue
-            _note(findings, Finding(result, [*earlier, trial]))
-            if not go_on or result.kind == "hang":
-                outcome.not_tried += sum(1 for _ in pending) if go_on else 0
+
+            is_new_cause = _add_finding(findings, Finding(result, [*last_passed, trial]))
+            if stop_at_failure:
                 return
-            if findings[-1].failure is result:
-                self._collect_sources(trial.world_size)
-            allowance.charge(result, max(trial.case.stages(trial.world_size)), 1 + self._blame.failed_variants)
+            if result.kind == "hang":
+                outcome.not_tried += len(list(pending))
+                return
+            if is_new_cause:
+                self.collect_sources(trial.world_size)
+            most_ranks = max(trial.case.stages(trial.world_size))
+            budget.charge(result, most_ranks, failed_runs=1 + self._blame.failed_variants)
 
-    def _explain(self, clause: Clause, finding: Finding, seconds: float, later: bool) -> bool:
-        """Whether it stands. A `later` one must recur in fresh processes, or it may be the effect of an earlier one."""
-        *earlier, first = finding.witness
-        failure = finding.failure
-        if failure.kind == "hang" and not later:
-            return True
-        witnesses = [finding.witness]
-        if failure.kind != "hang":
-            smallest = shrink(
-                first, lambda trial: bool(self._recurs(clause, trial, failure)) and self._sound(clause, trial), seconds
-            )
-            witnesses = [[smallest], [first], [first, first], [*earlier, first]]
-        for witness in witnesses:
-            self.worlds.close()
-            if again := [self._recurs(clause, trial, failure) for trial in witness][-1]:
-                finding.witness, finding.failure = witness, again
-                return True
-        failure.message += " (It did not recur in fresh processes: it depends on timing, or on earlier cases.)"
-        return not later
+    # Blame runs the trials of other clauses. What those leave out is not counted, so the outcome is thrown away.
 
-    def _on_reference(self, clause: Clause, trial: Trial) -> Failure | Evidence | None:
-        with contextlib.suppress(Inapplicable):
-            return ClauseRunner(self.worlds, replace(self.settings, impl="reference")).judge(
-                clause, trial, USUAL_TIMEOUT
-            )
-        return None
+    def _pinned_trials(self, clause: Clause) -> list[Trial]:
+        return pinned_trials(clause, self.settings, Outcome(clause.id))
 
-    def _sound(self, clause: Clause, trial: Trial) -> bool:
-        """Whether a mended implementation could pass. An early failure hides what a cut did to the rest of the case."""
-        return isinstance(self._on_reference(clause, trial), Evidence)
-
-    def _transcribe(self, clause: Clause, finding: Finding) -> None:
-        """A rank that hangs or dies leaves no transcript. The same calls on the reference do."""
-        if isinstance(result := self._on_reference(clause, finding.witness[-1]), Evidence):
-            finding.failure.calls = list(result.calls)
-
-    def _variant(self, clause: Clause, trial: Trial) -> Failure | None:
-        """Tries a variant of a failure, for which a hang is not worth the whole wait."""
-        try:
-            return self.attempt(clause, trial, timeout=min(self.settings.timeout or USUAL_TIMEOUT, USUAL_TIMEOUT))
-        except Inapplicable:
-            return None
-
-    def _recurs(self, clause: Clause, trial: Trial, failure: Failure) -> Failure | None:
-        """The trial's failure, if it has the same cause. A cut must not trade one fault for another."""
-        found = self._variant(clause, trial)
-        return found if found and found.cause.name == failure.cause.name else None
+    def _all_trials(self, clause: Clause) -> Iterator[Trial]:
+        for trial, _ in trials(clause, self.generate, self.settings, Outcome(clause.id)):
+            yield trial
 
 
-def _note(findings: list[Finding], new: Finding) -> None:
+def _own(findings: list[Finding]) -> list[Finding]:
+    """Those that count against the clause that met them."""
+    return [finding for finding in findings if not finding.owner]
+
+
+def _add_finding(findings: list[Finding], new: Finding) -> bool:
+    """Append it and return True, or count it under the finding that has the same owner and cause."""
     for finding in findings:
         if finding.owner == new.owner and finding.failure.cause.name == new.failure.cause.name:
             finding.cases += 1
-            return
+            return False
     findings.append(new)
+    return True

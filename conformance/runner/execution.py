@@ -1,6 +1,7 @@
 """What a worker does with a case."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,23 +12,26 @@ from conformance.clauses.case import Case
 from conformance.clauses.subject import Subject
 from conformance.compare import tally
 from conformance.errors import attach_calls
-from conformance.loading import implementation, namesakes
-from conformance.loading.sources import Trace
+from conformance.loading import implementation, name_clashes
+from conformance.loading.sources import LoadedCode
 from conformance.parts.catalogue import CLAUSES
 from conformance.ranks import hardware
-from conformance.verdict.outcome import Evidence
+from conformance.verdict.outcome import PassedCase
 
 
 def prepare(spec: str, folder: str) -> None:
     implementation.loaded(spec, folder)
 
 
-def new_sources(spec: str, folder: str) -> frozenset[Trace]:
-    return implementation.loaded(spec, folder).news()
+def new_sources(spec: str, folder: str) -> frozenset[LoadedCode]:
+    return implementation.loaded(spec, folder).take_new()
 
 
-def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -> tuple[Evidence, Any]:
-    """`stage` are the fields of `Subject` for a case of several. Also returns what the check did, on rank 0."""
+def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -> tuple[PassedCase, Any]:
+    """Run one stage of a case. `stage` holds the fields `stage`, `earlier` and `folder` of the `Subject`.
+
+    Returns what the case showed on this rank, and on rank 0 also what the clause's check returned.
+    """
     transcript.clear()
     try:
         return _check(spec, folder, clause_id, case, stage)
@@ -36,26 +40,33 @@ def check(spec: str, folder: str, clause_id: str, case: Case, /, **stage: Any) -
         raise
 
 
-def _check(spec: str, folder: str, clause_id: str, case: Case, stage: dict[str, Any]) -> tuple[Evidence, Any]:
-    place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    subject = Subject(implementation.load(spec, folder), hardware.current_device(), *place, **stage)
+def _check(spec: str, folder: str, clause_id: str, case: Case, stage: dict[str, Any]) -> tuple[PassedCase, Any]:
+    rank, world_size = 0, 1
+    if dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    subject = Subject(implementation.load(spec, folder), hardware.current_device(), rank, world_size, **stage)
     with warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")  # whatever PYTHONWARNINGS says, a warning is no fault
+        warnings.simplefilter("ignore")  # a warning never fails a case, whatever PYTHONWARNINGS says
         try:
             with tally.counting() as counted:
                 returned = CLAUSES[clause_id].check(subject, case)
         finally:
-            namesakes.require_none_imported()
-    hardware.finish()  # a card reports its errors late
+            name_clashes.require_none_imported()
+    hardware.finish()  # an accelerator reports its errors only when it is synchronized
+
     reached = clause_id not in counted.missed
-    evidence = Evidence(
+    left_to = []
+    if counted.left_to and not reached:
+        left_to.append(counted.left_to)
+    passed = PassedCase(
         compared=reached and counted.comparisons > 0,
-        left_to=frozenset([counted.left_to] if counted.left_to and not reached else []),
+        left_to=frozenset(left_to),
         lacking=counted.lacking,
         sources=new_sources(spec, folder),
         missed=counted.missed,
         refused=counted.refused,
         refused_for=counted.refused_for,
-        calls=tuple(transcript.lines()) if subject.rank == 0 else (),
     )
-    return evidence, returned if subject.rank == 0 else None
+    if rank > 0:
+        return passed, None
+    return replace(passed, calls=tuple(transcript.lines())), returned

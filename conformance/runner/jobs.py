@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Generator, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from conformance.clauses.clause import Clause
-from conformance.loading.locations import ROOT
 from conformance.ranks import Worlds, processes
 from conformance.ranks.launcher import Launcher
 from conformance.verdict.outcome import Outcome
@@ -21,28 +21,31 @@ from .clause_runner import ClauseRunner
 from .plugin import JobPlugin
 from .settings import Settings
 
-_TESTS = ROOT / "properties" / "test_clauses.py"
 # Nothing of the user's may reach the session: no settings, no conftest.py, no plugins.
-_ARGUMENTS = [
-    *(str(_TESTS), "-c", os.devnull, "--rootdir", str(_TESTS.parent), "--noconftest"),
+_PYTEST_OPTIONS = [
+    *("-c", os.devnull, "--noconftest"),
     *("--import-mode=importlib", "--assert=plain", "-p", "no:cacheprovider", "-p", "no:faulthandler", "--tb=short"),
     *("-W", "ignore"),
 ]
 
 
-def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) -> Generator[Outcome, None, None]:
-    """In the order in which they finish. Closing the iterator ends the jobs."""
-    # The slow ones first, for an even finish.
-    clauses = sorted(clauses, key=lambda one: (not one.on_ranks, -sum(case.uses_folder for case in one.pinned)))
+def outcomes(
+    launcher: Launcher, settings: Settings, clauses: Sequence[Clause], test_file: Path
+) -> Generator[Outcome, None, None]:
+    """Run the test in `test_file` for each clause, and yield the outcomes as they finish.
+
+    `JobPlugin` supplies the test's arguments. Closing the iterator ends the jobs.
+    """
+    clauses = sorted(clauses, key=_slowest_first)  # so that the jobs finish at about the same time
     context = multiprocessing.get_context("fork")  # this process has imported torch, and has computed nothing
     counter = context.Value("i", 0)
     jobs: dict[Any, Any] = {}
     try:
         for core in _cores(min(settings.jobs, len(clauses))):
             receiver, sender = context.Pipe(duplex=False)
-            job = context.Process(
-                target=_job, args=(launcher, settings, clauses, counter, sender, [*jobs, receiver], core)
-            )
+            receivers = [*jobs, receiver]
+            arguments = (launcher, settings, clauses, test_file, counter, sender, receivers, core)
+            job = context.Process(target=_run_job, args=arguments)
             job.start()
             jobs[receiver] = job
             sender.close()
@@ -60,36 +63,33 @@ def outcomes(launcher: Launcher, settings: Settings, clauses: Sequence[Clause]) 
             job.join()
 
 
+def _slowest_first(clause: Clause) -> tuple[bool, int]:
+    cases_with_checkpoints = sum(case.uses_folder for case in clause.pinned)
+    return not clause.on_ranks, -cases_with_checkpoints
+
+
 def _cores(jobs: int) -> Sequence[int | None]:
-    """If the jobs fill the machine, each keeps to one core with its ranks, which then wake each other cheaply."""
-    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
-    return cores if len(cores) == jobs else [None] * jobs
+    """The core to pin each job to. With a job for every core, ranks that share one wake each other faster."""
+    if sys.platform == "linux" and len(os.sched_getaffinity(0)) == jobs:
+        return sorted(os.sched_getaffinity(0))
+    return [None] * jobs
 
 
-def _job(
+def _run_job(
     launcher: Launcher,
     settings: Settings,
     clauses: list[Clause],
+    test_file: Path,
     counter: Any,
     sender: Connection,
-    unused: list[Any],
+    inherited_receivers: list[Any],
     core: int | None,
 ) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None and parent.pid is not None
-    processes.die_with(parent.pid)
-    if core is not None:
-        os.sched_setaffinity(0, {core})
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    """The main function of a job. `counter` is shared by all jobs, and holds the index of the next clause."""
+    _detach_from_parent(core)
     launcher.disown()
-    for connection in unused:
+    for connection in inherited_receivers:
         connection.close()
-    for name in [name for name in os.environ if name.startswith(("PYTEST_", "HYPOTHESIS_"))]:
-        del os.environ[name]
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
     worlds = Worlds(launcher, settings.placement)
 
     def claim() -> int:
@@ -97,9 +97,26 @@ def _job(
             index = counter.value
             counter.value += 1
         if index < len(clauses) and not clauses[index].on_ranks:
-            worlds.keep_up_to(2)  # the clauses on ranks came first
+            worlds.keep_up_to(2)  # the clauses on ranks came first, so the larger worlds are done with
         return index
 
     with contextlib.closing(worlds):
         runner = ClauseRunner(worlds, settings, others=[clause.id for clause in clauses])
-        pytest.main(_ARGUMENTS, plugins=[JobPlugin(clauses, runner, claim, sender.send)])
+        arguments = [str(test_file), "--rootdir", str(test_file.parent), *_PYTEST_OPTIONS]
+        pytest.main(arguments, plugins=[JobPlugin(clauses, runner, claim, sender.send)])
+
+
+def _detach_from_parent(core: int | None) -> None:
+    """Drop the signal handlers, test settings and standard output that the fork inherited."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None
+    processes.die_with(parent.pid)
+    if core is not None:
+        os.sched_setaffinity(0, {core})
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for name in list(os.environ):
+        if name.startswith(("PYTEST_", "HYPOTHESIS_")):
+            del os.environ[name]
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -36,15 +36,18 @@ class JobPlugin:
             self._send(outcome)
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        while (index := self._claim()) < len(self._clauses):
+        while True:
+            index = self._claim()
+            if index >= len(self._clauses):
+                return True
             session.config.hook.pytest_runtest_protocol(item=session.items[index], nextitem=None)
-        return True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        for clause in self._clauses if report.failed else ():
-            self._report(Outcome(clause.id, not_run=f"a fault of the suite's own:\n{report.longreprtext}"))
+        if report.failed:
+            for clause in self._clauses:
+                self._report(Outcome(clause.id, not_run=f"an internal error in torchcert:\n{report.longreprtext}"))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:  # if it was the implementation's fault, the test has reported it already
             id = report.nodeid.partition("[")[2].removesuffix("]")
-            self._report(Outcome(id, not_run=f"a fault of the suite's own:\n{report.longreprtext}"))
+            self._report(Outcome(id, not_run=f"an internal error in torchcert:\n{report.longreprtext}"))

@@ -15,11 +15,15 @@ from .settings import USUAL_TIMEOUT, Settings
 
 
 def choose(launcher: Launcher, settings: Settings, ranks: int = 1) -> tuple[dict[str, Any], list[Clause]]:
-    """The implementation's identity, which must be the same on all `ranks`, and the clauses."""
+    """Return the implementation's identity (see `implementation.identify`), and the clauses to run.
+
+    The identity must be the same on all `ranks`.
+    """
     require_device(launcher, settings)
     identity = _identify(launcher, settings, ranks)
-    if unclaimed := [part for part in settings.parts if part not in identity["parts"]]:
-        raise UsageError(f"{settings.impl} does not claim {unclaimed[0]}, only {', '.join(identity['parts'])}")
+    for part in settings.parts:
+        if part not in identity["parts"]:
+            raise UsageError(f"{settings.impl} does not claim {part}, only {', '.join(identity['parts'])}")
     parts = settings.parts or identity["parts"]
     for glob in settings.only:
         if not catalogue.select(parts, settings.level, [glob]):

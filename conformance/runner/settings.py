@@ -67,23 +67,28 @@ class Settings:
     @property
     def most_ranks_with_folder(self) -> int:
         """Without a shared folder, a case that needs one keeps to the first machine."""
-        return (
-            min(self.most_ranks, self.machine_ranks or self.most_ranks) if not self.shared_folder else self.most_ranks
-        )
+        if self.shared_folder or not self.machine_ranks:
+            return self.most_ranks
+        return min(self.most_ranks, self.machine_ranks)
 
     def sizes_for(self, case: Case) -> list[int]:
-        """The world sizes at which a case for ranks runs. None, if the cap leaves it out."""
-        most = self.most_ranks_with_folder if case.uses_folder else self.most_ranks
-        possible = [
-            size
-            for size in (*range(2, most + 1), case.least_ranks)
-            if case.fits(size) and max(case.stages(size)) <= most
-        ]
-        return [size for size in self.world_sizes if size in possible] or possible[:1]
+        """The world sizes at which a case runs. Empty if it needs more ranks than the run may use.
+
+        They are those of `world_sizes` that it fits. If it fits none of them, it runs at the first size that it does.
+        """
+        most = self.most_ranks
+        if case.uses_folder:
+            most = self.most_ranks_with_folder
+        possible = []
+        for size in (*range(2, most + 1), case.least_ranks):
+            if case.fits(size) and max(case.stages(size)) <= most:
+                possible.append(size)
+        requested = [size for size in self.world_sizes if size in possible]
+        return requested or possible[:1]
 
 
 def _require_placement(placement: Placement) -> None:
-    """Whether torch knows the names is for a worker to say."""
+    """Check the types alone. Only a worker imports torch, and can tell whether the device and the backend exist."""
     limits.require_text("device", placement.device)
     if ":" in placement.device:
         raise UsageError(f"device takes a type, as cuda, not {placement.device!r}: each rank picks its own card")

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from conformance.clauses import ownership
 from conformance.clauses.case import simpler
@@ -10,27 +10,44 @@ from conformance.verdict.outcome import Trial
 
 
 def shrink(trial: Trial, still_fails: Callable[[Trial], bool], seconds: float) -> Trial:
-    """Greedy. After a cut it goes on from the same place, and it starts over until nothing can be cut."""
-    deadline, tried = time.monotonic() + seconds, set()
-    place, progressed, owners = 0, False, ownership.owners(trial.case)
+    """Take each smaller variant that still fails, until a whole pass over the variants finds none.
+
+    After a success the pass goes on at the same position among the new trial's variants, since the cuts before
+    that position have just been tried.
+    """
+    deadline = time.monotonic() + seconds
+    owners = ownership.owners(trial.case)
+    rejected: set[str] = set()
+    position = 0
+    shrank_in_this_pass = False
     while time.monotonic() < deadline:
-        smaller = (Trial(trial.case.on(size), size) for size in range(trial.case.least_ranks, trial.world_size))
-        fewer = [one for one in smaller if one.case.fits(one.world_size)]
-        cases = (case.effective() for case in simpler(trial.case))
-        variants = (Trial(case, trial.world_size) for case in cases if case.fits(trial.world_size))
-        candidate = next(itertools.islice(itertools.chain(fewer, variants), place, None), None)
-        if candidate is None and not progressed:
-            break
+        candidate = next(itertools.islice(_smaller_trials(trial), position, None), None)
         if candidate is None:
-            place, progressed = 0, False
+            if not shrank_in_this_pass:
+                break
+            position = 0
+            shrank_in_this_pass = False
         elif (
             candidate != trial
-            and repr(candidate) not in tried
+            and repr(candidate) not in rejected
             and ownership.owners(candidate.case) <= owners  # a cut must not turn it into a case of another clause
             and still_fails(candidate)
         ):
-            trial, progressed = candidate, True
+            trial = candidate
+            shrank_in_this_pass = True
         else:
-            tried.add(repr(candidate))
-            place += 1
+            rejected.add(repr(candidate))
+            position += 1
     return trial
+
+
+def _smaller_trials(trial: Trial) -> Iterator[Trial]:
+    """The same case on fewer ranks, and then simpler cases on the same ranks."""
+    for world_size in range(trial.case.least_ranks, trial.world_size):
+        case = trial.case.on(world_size)
+        if case.fits(world_size):
+            yield Trial(case, world_size)
+    for variant in simpler(trial.case):
+        case = variant.effective()
+        if case.fits(trial.world_size):
+            yield Trial(case, trial.world_size)

@@ -10,24 +10,36 @@ _LEAST_SECONDS = 5.0
 
 @dataclass
 class Timeouts:
-    """The first hang is waited out in full, and so is each one under `--timeout`."""
+    """The first hang gets the full timeout, and later ones get less. With `--timeout`, every hang gets all of it."""
 
     settings: Settings
-    waited_out: int = 0  # hangs that took all of `seconds`
+    waited_out: int = 0  # how many hangs took all of `seconds`
 
     @property
     def seconds(self) -> float:
-        # With no known failures a hang has decided the verdict, so a shorter wait cannot change it.
-        halvings = 0 if self.settings.known_failures else self.waited_out
-        return self.settings.timeout or max(USUAL_TIMEOUT / 2**halvings, _LEAST_SECONDS)
+        """The timeout for an ordinary case."""
+        if self.settings.timeout:
+            return self.settings.timeout
+        if self.settings.known_failures:
+            return USUAL_TIMEOUT
+        # With no known failures the first hang has decided the verdict, so a shorter wait cannot change it.
+        return max(USUAL_TIMEOUT / 2**self.waited_out, _LEAST_SECONDS)
 
     @property
     def idle_seconds(self) -> float | None:
-        """For ranks that all use no processor time."""
-        return IDLE_SECONDS if self.waited_out and self.settings.timeout is None else None
+        """How long all ranks may use no processor time before that counts as a hang. None is no limit."""
+        if self.waited_out and self.settings.timeout is None:
+            return IDLE_SECONDS
+        return None
 
     def limit(self, asked: float | None) -> float:
-        """For a case that asks for a time of its own, and counts on rest to show a hang sooner. NCCL never rests."""
+        """The timeout for a run that may have `asked` for its own.
+
+        Such a run counts on idle ranks to show a hang early. NCCL spins while it waits, so on an accelerator that
+        never happens, and the shortened timeout applies too.
+        """
         if asked is None:
             return self.seconds
-        return asked if self.settings.placement.device == "cpu" else min(asked, self.seconds)
+        if self.settings.placement.device == "cpu":
+            return asked
+        return min(asked, self.seconds)

@@ -1,4 +1,4 @@
-"""The cases of a clause, each at its world size."""
+"""Turns the cases of a clause into trials, by giving each its world sizes."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -13,30 +13,43 @@ _BATCH = 256  # generated cases are sorted by world size in batches, since a new
 
 
 def trials(
-    clause: Clause, generated: Callable[[str], Iterable[Case]], settings: Settings, outcome: Outcome
+    clause: Clause, generate: Callable[[str], Iterable[Case]], settings: Settings, outcome: Outcome
 ) -> Iterator[tuple[Trial, bool]]:
-    """Each with whether it is pinned. Those that fit no world size are counted in `outcome`.
+    """The pinned trials and then the generated ones, each with whether it is pinned.
 
-    Cases take turns at the world sizes, three for the first. Outside `quick`, a pinned one runs at all of them.
+    A case that fits no world size is counted in `outcome.left_out`.
     """
+    for trial in pinned_trials(clause, settings, outcome):
+        yield trial, True
+    numbered = enumerate(generate(clause.id))
+    while True:
+        batch = list(itertools.islice(numbered, _BATCH))
+        if not batch:
+            return
+        for trial in _with_world_sizes(clause, batch, settings, outcome, at_all_sizes=False):
+            yield trial, False
 
-    def sizes(case: Case) -> list[int]:
-        found = settings.sizes_for(case) if clause.on_ranks or case.on_ranks else [1]
-        outcome.left_out += not found
-        return found
 
-    def spread(numbered: Iterable[tuple[int, Case]], at_all_sizes: bool) -> list[Trial]:
-        found = []
-        for number, case in numbered:
-            fit = sizes(case)
-            turns = [0, 0, *range(len(fit))]
-            found += [
-                Trial(case, size) for at, size in enumerate(fit) if at_all_sizes or at == turns[number % len(turns)]
-            ]
-        return sorted(found, key=lambda trial: trial.world_size)
+def pinned_trials(clause: Clause, settings: Settings, outcome: Outcome) -> list[Trial]:
+    """A pinned case runs at every world size that it fits, except in the profile `quick`."""
+    cases = [case for case in clause.pinned if case.suits(settings.placement.device)]
+    return _with_world_sizes(clause, enumerate(cases), settings, outcome, at_all_sizes=settings.profile != "quick")
 
-    pinned = [case for case in clause.pinned if case.suits(settings.placement.device)]
-    yield from ((trial, True) for trial in spread(enumerate(pinned), settings.profile != "quick"))
-    numbered = enumerate(generated(clause.id))
-    while batch := list(itertools.islice(numbered, _BATCH)):
-        yield from ((trial, False) for trial in spread(batch, at_all_sizes=False))
+
+def _with_world_sizes(
+    clause: Clause, numbered: Iterable[tuple[int, Case]], settings: Settings, outcome: Outcome, at_all_sizes: bool
+) -> list[Trial]:
+    found = []
+    for number, case in numbered:
+        sizes = [1]
+        if clause.on_ranks or case.on_ranks:
+            sizes = settings.sizes_for(case)
+        if not sizes:
+            outcome.left_out += 1
+            continue
+        if not at_all_sizes:
+            rotation = [sizes[0], sizes[0], *sizes]  # the first size is the cheapest, and gets three turns
+            sizes = [rotation[number % len(rotation)]]
+        for size in sizes:
+            found.append(Trial(case, size))
+    return sorted(found, key=lambda trial: trial.world_size)

@@ -1,23 +1,16 @@
-"""The certificate: what ran, on what, and the verdict. Every report is made from it alone."""
+"""The certificate: what ran, on what, and the verdict. Every report is made from it alone.
+
+This module reads certificates, and needs no torch. `clause_entry.py` writes the entry of a clause.
+"""
 
 import json
-import pprint
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from conformance.clauses.case import to_data
-from conformance.errors import Failure, UsageError
-from conformance.text import printable
+from conformance.errors import UsageError
 
-from . import floor, shape
-
-if TYPE_CHECKING:  # reading a certificate needs no torch
-    from conformance.clauses.clause import Clause
-
-    from .known_failures import Entry
-    from .outcome import Finding, Outcome
+from . import schema
 
 Certificate = dict[str, Any]
 
@@ -26,101 +19,56 @@ FILE = "certificate.json"
 EXIT_CODES = {"failed": 1, "incomplete": 3, "partial": 0, "known-failures": 0, "certified": 0}
 
 
-def clause_entry(
-    clause: "Clause", outcome: "Outcome", known: "Entry | None", all_cases: bool, listed: Collection[str] = ()
-) -> dict[str, Any]:
-    """`all_cases`: neither the profile nor a cap took cases from this clause. `listed`: all the known failures."""
-    counts = (
-        *("cases", "cases_on_ranks", "inapplicable", "left_out", "compared", "left_to", "rewritten", "rewritten_for"),
-        *("refused", "refused_its_point", "world_sizes", "digest", "seconds"),
-    )
-    entry: dict[str, Any] = {"id": clause.id, "part": clause.part, "level": clause.level}
-    entry |= {"requirement": clause.requirement, "status": "passed"} | {name: getattr(outcome, name) for name in counts}
-    entry["combinations"] = dict(zip(("met", "due"), outcome.combinations, strict=True))
-    if known and known.only_for:
-        entry["known_failure_for_torch"], known = printable(known.only_for), None
-    if known:
-        entry |= known.for_certificate()
-    if outcome.failure:
-        first = outcome.first_kind or outcome.failure.kind
-        gravest, *further = shown = [
-            _failure_entry(clause.id, finding, number)
-            | {"excused": bool(known and known.excuses(finding.failure, first))}
-            for number, finding in enumerate(outcome.findings, 1)
-        ]
-        status = "known-failure" if all(failure["excused"] for failure in shown) else "failed"
-        return entry | {
-            "status": status,
-            "failure": gravest,
-            "further_failures": further,
-            "not_tried": outcome.not_tried,
-        }
-    if outcome.not_run:
-        return entry | {"status": "not-run", "reason": printable(outcome.not_run)}
-    if shortfall := floor.shortfall(outcome, listed):
-        return entry | {"status": "not-run"} | shortfall | {"reason": printable(shortfall["reason"])}
-    if not outcome.cases:
-        return entry | {"status": "not-run", "reason": "all of its cases need more ranks", "capped": True}
-    return entry | ({"stale": True} if known and all_cases and not outcome.left_out else {})
-
-
-def _failure_entry(id: str, finding: "Finding", number: int) -> dict[str, Any]:
-    failure, last = finding.failure, finding.witness[-1]
-    return {
-        "kind": failure.kind,
-        "rank": failure.rank,
-        "message": printable(failure.message),
-        "details": printable(failure.details),
-        "errors": [[value if value < float("inf") else None for value in pair] for pair in failure.errors],
-        "world_size": last.world_size,
-        "case": pprint.pformat(to_data(last.case), width=100, sort_dicts=False),
-        "transcript": transcript(failure),
-        "reproducer": f"reproducers/{id}{f'.cause-{number}' if number > 1 else ''}.py",
-        "cause": printable(failure.cause.name),
-        "harm": failure.cause.harm,
-        "origin": printable(failure.origin),
-        "cases": finding.cases,
-    }
-
-
-def transcript(failure: Failure) -> str:
-    """The calls that were made, and then what came of them."""
-    lead = {"mismatch": "", "error": "raises "}.get(failure.kind, f"one of these calls ends in a {failure.kind}: ")
-    ending = lead + failure.message.strip().partition("\n")[0][:400]
-    return printable("\n".join([*failure.calls, f"# {ending}"])) if failure.calls else ""
-
-
 def failures(clause: dict[str, Any]) -> list[dict[str, Any]]:
-    """One for each cause, the gravest first."""
-    return [clause["failure"], *clause.get("further_failures", [])] if "failure" in clause else []
+    """The failures in a clause's entry: one for each cause, the most severe first."""
+    if "failure" not in clause:
+        return []
+    return [clause["failure"], *clause.get("further_failures", [])]
 
 
 def unexcused(clause: dict[str, Any]) -> list[dict[str, Any]]:
-    return [failure for failure in failures(clause) if clause["status"] == "failed" and not failure.get("excused")]
+    """The failures of a clause that no known failure covers."""
+    if clause["status"] != "failed":
+        return []
+    return [failure for failure in failures(clause) if not failure.get("excused")]
 
 
 def excused(clause: dict[str, Any], clauses: list[dict[str, Any]]) -> bool:
-    """Whether a clause that did not run is accounted for: by a cap, or by known failures none of which passed."""
+    """Whether a clause may have the status `not-run` without making the run incomplete.
+
+    It may if all of its cases need more ranks, or if known failures block it and none of those has passed.
+    """
+    if clause.get("capped"):
+        return True
     blockers = clause.get("blocked_by", [])
-    mended = any(other["id"] in blockers and other["status"] == "passed" for other in clauses)
-    return bool(clause.get("capped") or (blockers and not mended))
+    for other in clauses:
+        if other["id"] in blockers and other["status"] == "passed":
+            return False
+    return bool(blockers)
 
 
 def verdict(certificate: Certificate) -> str:
     clauses = certificate["clauses"]
-    if any(clause["status"] == "failed" or clause.get("stale") for clause in clauses):
-        return "failed"
-    unfinished = any(clause["status"] == "not-run" and not excused(clause, clauses) for clause in clauses)
-    if certificate["incomplete"] or unfinished or not any(clause["cases"] for clause in clauses):
+    for clause in clauses:
+        if clause["status"] == "failed" or clause.get("stale"):
+            return "failed"
+    for clause in clauses:
+        if clause["status"] == "not-run" and not excused(clause, clauses):
+            return "incomplete"
+    if certificate["incomplete"] or not any(clause["cases"] for clause in clauses):
         return "incomplete"
     if certificate["narrowed"]:
         return "partial"
-    return "certified" if all(clause["status"] == "passed" for clause in clauses) else "known-failures"
+    if all(clause["status"] == "passed" for clause in clauses):
+        return "certified"
+    return "known-failures"
 
 
 def read(path: Path) -> Certificate:
-    """From the file, or from a report folder."""
-    file = path / FILE if path.is_dir() else path
+    """Read and validate a certificate, from its file or from a report folder."""
+    file = path
+    if path.is_dir():
+        file = path / FILE
     try:
         certificate = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -129,8 +77,10 @@ def read(path: Path) -> Certificate:
         raise UsageError(f"{file} is no certificate: it lacks format, verdict or clauses")
     if certificate["format"] != FORMAT:
         raise UsageError(f"{file} has format {certificate['format']!r}, and this release reads format {FORMAT}")
-    if flaw := shape.flaw(certificate):
-        raise UsageError(f"{file} is no certificate: {flaw}")
-    if twice := [id for id, times in Counter(clause["id"] for clause in certificate["clauses"]).items() if times > 1]:
-        raise UsageError(f"{file} is no certificate: it has {twice[0]} twice")
+    violation = schema.first_violation(certificate)
+    if violation:
+        raise UsageError(f"{file} is no certificate: {violation}")
+    for id, times in Counter(clause["id"] for clause in certificate["clauses"]).items():
+        if times > 1:
+            raise UsageError(f"{file} is no certificate: it has {id} twice")
     return certificate

@@ -1,5 +1,6 @@
 """Files of clauses that an implementation is known to fail, each with a reason."""
 
+import contextlib
 import json
 import re
 import tomllib
@@ -26,11 +27,13 @@ _ADDRESS = re.compile(r"https?://[^\s<>()|]+")  # it has to fit into a link, in 
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownFailure:
+    """The entry of one clause in a known-failures file."""
+
     reason: str
-    allow: tuple[str, ...] = ()
-    only_for: str = ""  # the versions of torch, if this is not one of them
-    causes: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()  # "hang" and "crash", which are excused only if they are listed here
+    only_for: str = ""  # the entry's range of torch versions, if the running one is outside it
+    causes: tuple[str, ...] = ()  # if there are any, only failures with these causes are excused
     category: str = ""
     documented: str = ""  # where the library's documentation says so
     upstream: str = ""  # the address of a report to the library
@@ -44,27 +47,32 @@ class Entry:
         return keys
 
     def excuses(self, failure: Failure, first_kind: str) -> bool:
-        """Without `causes`, the kind of the clause's first failure decides, whatever is met after it."""
+        """Whether the entry covers this failure. `first_kind` is the kind of the clause's first failure."""
         if self.causes:
             return printable(failure.cause.name) in self.causes or failure.kind in self.allow
-        return any(kind not in _ONLY_IF_ALLOWED or kind in self.allow for kind in (first_kind, failure.kind))
+        # Without `causes`, an entry that covers the first failure covers whatever is met after it.
+        return self._allows(first_kind) or self._allows(failure.kind)
+
+    def _allows(self, kind: str) -> bool:
+        return kind not in _ONLY_IF_ALLOWED or kind in self.allow
 
 
-def read(path: Path, torch_version: str) -> dict[str, Entry]:
+def read(path: Path, torch_version: str) -> dict[str, KnownFailure]:
     """The entries that apply to this version of torch. All of them are validated."""
     return applying(read_all(path, torch_version))
 
 
-def applying(entries: dict[str, Entry]) -> dict[str, Entry]:
+def applying(entries: dict[str, KnownFailure]) -> dict[str, KnownFailure]:
     return {id: entry for id, entry in entries.items() if not entry.only_for}
 
 
-def read_all(path: Path, torch_version: str) -> dict[str, Entry]:
+def read_all(path: Path, torch_version: str) -> dict[str, KnownFailure]:
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if (found := document.pop("format", FORMAT)) != FORMAT:
+        found = document.pop("format", FORMAT)
+        if found != FORMAT:
             raise UsageError(f"it has format {found!r}, and this release reads format {FORMAT}")
-        entries: dict[str, Entry] = {}
+        entries: dict[str, KnownFailure] = {}
         for id, table in _tables(document):
             if catalogue.find(id).id in entries:
                 raise UsageError(f"{id} is listed twice")
@@ -77,37 +85,55 @@ def read_all(path: Path, torch_version: str) -> dict[str, Entry]:
 
 
 def _tables(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """TOML reads an unquoted id as nested tables, which this joins again."""
-    own = {key: value for key, value in table.items() if prefix and _is_field(prefix, key, value)}
-    if own or (prefix and not table):
-        yield prefix, own
+    """Each clause id with its fields. TOML reads an unquoted id as nested tables, which this joins again."""
+    fields = {}
+    if prefix:
+        fields = {key: value for key, value in table.items() if _is_field(prefix, key, value)}
+        if fields or not table:
+            yield prefix, fields
     for key, value in table.items():
-        if key not in own:
-            id = f"{prefix}.{key}" if prefix else key
-            yield from _tables(value, id) if isinstance(value, dict) else [(id, {"reason": value})]
+        if key in fields:
+            continue
+        id = f"{prefix}.{key}" if prefix else key
+        if isinstance(value, dict):
+            yield from _tables(value, id)
+        else:
+            yield id, {"reason": value}  # the short form, id = "reason"
 
 
 def _is_field(prefix: str, key: str, value: Any) -> bool:
-    clause_id = f"{prefix}.{key}" in catalogue.CLAUSES
-    return key in _FIELDS or (prefix in catalogue.CLAUSES and not clause_id and not isinstance(value, dict))
+    """Whether `key` belongs to the entry `prefix`, and is not the next word of a longer clause id."""
+    if key in _FIELDS:
+        return True
+    continues_id = f"{prefix}.{key}" in catalogue.CLAUSES or isinstance(value, dict)
+    return prefix in catalogue.CLAUSES and not continues_id
 
 
-def _entry(id: str, table: dict[str, Any], torch: Version) -> Entry:
-    reason, versions, allow = table.get("reason"), table.get("torch", ""), table.get("allow", [])
-    if unknown := table.keys() - set(_FIELDS):
+def _entry(id: str, table: dict[str, Any], torch: Version) -> KnownFailure:
+    unknown = table.keys() - set(_FIELDS)
+    if unknown:
         raise UsageError(f"{id} has the unknown key {min(unknown)!r}: an entry takes {', '.join(_FIELDS)}")
+    reason = table.get("reason")
     if not isinstance(reason, str) or not reason.strip():
         raise UsageError(f'{id} needs a reason, as reason = "why it fails"')
+    allow = table.get("allow", [])
     if not isinstance(allow, list) or any(kind not in _ONLY_IF_ALLOWED for kind in allow):
         raise UsageError(f'{id} has allow = {allow!r}: it takes a list of "hang" and "crash"')
     causes = table.get("causes", [])
-    if "causes" in table and not (causes and isinstance(causes, list) and all(type(one) is str for one in causes)):
+    if "causes" in table and not (isinstance(causes, list) and set(map(type, causes)) == {str}):
         raise UsageError(f'{id} has causes = {causes!r}: it takes a list of names, such as ["wrong value"]')
-    try:
-        applies = all(_meets(torch, one) for one in SpecifierSet(versions if isinstance(versions, str) else "?"))
-    except InvalidSpecifier:
-        raise UsageError(f'{id} has torch = {versions!r}: it takes a range such as ">=2.11,<2.14"') from None
-    return Entry(reason.strip(), tuple(allow), "" if applies else versions, tuple(causes), **_notes(id, table))
+    versions = table.get("torch", "")
+    only_for = ""
+    if not _in_range(id, torch, versions):
+        only_for = versions
+    return KnownFailure(reason.strip(), tuple(allow), only_for, tuple(causes), **_notes(id, table))
+
+
+def _in_range(id: str, torch: Version, versions: object) -> bool:
+    if isinstance(versions, str):
+        with contextlib.suppress(InvalidSpecifier):
+            return all(_meets(torch, specifier) for specifier in SpecifierSet(versions))
+    raise UsageError(f'{id} has torch = {versions!r}: it takes a range such as ">=2.11,<2.14"')
 
 
 def _notes(id: str, table: dict[str, Any]) -> dict[str, str]:
@@ -129,25 +155,41 @@ def _notes(id: str, table: dict[str, Any]) -> dict[str, str]:
 
 def _meets(torch: Version, specifier: Specifier) -> bool:
     """2.13.0+cpu and 2.13.0a0 count as 2.13.0, unless the specifier itself names a build or a pre-release."""
-    plain = re.fullmatch(r"v?[\d.]+\*?", specifier.version) and specifier.operator != "==="
-    return specifier.contains(torch.base_version if plain else str(torch), prereleases=True)
+    if re.fullmatch(r"v?[\d.]+\*?", specifier.version) and specifier.operator != "===":
+        return specifier.contains(torch.base_version, prereleases=True)
+    return specifier.contains(str(torch), prereleases=True)
 
 
 def starting_file(certificate: dict[str, Any]) -> str:
-    """An entry for each clause that failed. Its reason is the gravest message, until the user writes a better one."""
+    """The text of a known-failures file with an entry for each clause that failed."""
     lines = [f"format = {FORMAT}"]
     for clause in certificate["clauses"]:
-        if failure := clause.get("failure"):
-            reason = clause.get("known_failure") or failure["message"].strip().partition("\n")[0] or failure["kind"]
-            lines += ["", f"[{_string(clause['id'])}]", f"reason = {_string(reason)}"]
-            allow = [kind for kind in _ONLY_IF_ALLOWED if any(one["kind"] == kind for one in failures(clause))]
-            causes = [one["cause"] for one in failures(clause) if "cause" in one]  # an older certificate has none
-            lists = {"allow": allow, "causes": causes}
-            lines += [f"{key} = [{', '.join(map(_string, items))}]" for key, items in lists.items() if items]
-            for name in _NOTES:
-                if f"known_failure_{name}" in clause:
-                    lines.append(f"{name} = {_string(clause[f'known_failure_{name}'])}")
+        if clause.get("failure"):
+            lines += ["", *_starting_entry(clause)]
     return "\n".join(lines) + "\n"
+
+
+def _starting_entry(clause: dict[str, Any]) -> list[str]:
+    """Its reason is the message of the most severe failure, until the user writes a better one."""
+    most_severe = clause["failure"]
+    first_line = most_severe["message"].strip().partition("\n")[0]
+    reason = clause.get("known_failure") or first_line or most_severe["kind"]
+    lines = [f"[{_string(clause['id'])}]", f"reason = {_string(reason)}"]
+
+    kinds = set()
+    causes = []
+    for failure in failures(clause):
+        kinds.add(failure["kind"])
+        if "cause" in failure:  # an older certificate has none
+            causes.append(failure["cause"])
+    allow = [kind for kind in _ONLY_IF_ALLOWED if kind in kinds]
+    for key, items in (("allow", allow), ("causes", causes)):
+        if items:
+            lines.append(f"{key} = [{', '.join(map(_string, items))}]")
+    for name in _NOTES:
+        if f"known_failure_{name}" in clause:
+            lines.append(f"{name} = {_string(clause[f'known_failure_{name}'])}")
+    return lines
 
 
 def _string(text: str) -> str:

@@ -9,11 +9,13 @@ import signal
 import time
 import traceback
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from conformance import __version__, reproducer
+from conformance import __version__
+from conformance.clauses.case import Case
 from conformance.clauses.clause import Clause
 from conformance.errors import CannotRun, UsageError
 from conformance.loading import implementation, sources
@@ -23,77 +25,94 @@ from conformance.ranks.launcher import Launcher
 from conformance.reports import folder, terminal
 from conformance.text import printable
 from conformance.verdict import certificate, known_failures
+from conformance.verdict.clause_entry import clause_entry
 from conformance.verdict.outcome import Outcome
 
-from . import distributions, jobs
+from . import distributions, jobs, reproducer_script
 from .selection import choose
 from .settings import Settings
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Run:
-    """`job_size` is that of a torchrun job, whose ranks may be on several machines."""
+class Certification:
+    """One run of `certify`. `job_size` is the size of the torchrun job, if there is one. It may span machines."""
 
     def __init__(self, launcher: Launcher, settings: Settings, job_size: int | None = None) -> None:
         self.launcher, self.settings, self.job_size = launcher, settings, job_size
         self.started, self.clock = datetime.now(UTC), time.monotonic()
         self.identity: dict[str, Any] = {}
-        self.sources: frozenset[sources.Trace] = frozenset()
+        self.sources: frozenset[sources.LoadedCode] = frozenset()
         self.hardware: dict[str, Any] = {}
         self.clauses: list[Clause] = []
         self.outcomes: dict[str, Outcome] = {}
-        self.known: dict[str, known_failures.Entry] = {}
+        self.known: dict[str, known_failures.KnownFailure] = {}
 
-    def perform(self) -> int:
-        """Returns the exit code, or raises `UsageError`."""
-        trouble = ""
+    def run(self, test_file: Path) -> int:
+        """Run the clauses through the test in `test_file`, write the reports, and return the exit code.
+
+        Whatever ends the run early gives an incomplete certificate, except a `UsageError`, which is raised.
+        """
+        why_incomplete = ""
         try:
             signal.signal(signal.SIGTERM, _terminated)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
-            self._choose()
+            self._choose_clauses()
             self._write_unfinished()
-            self._place()
-            self._examine()
+            self._place_ranks()
+            self._run_clauses(test_file)
         except UsageError:
             folder.clear(self.settings.report)
             raise
         except KeyboardInterrupt as interrupt:
-            trouble = str(interrupt) or "the run was interrupted"
+            why_incomplete = str(interrupt) or "the run was interrupted"
         except CannotRun as error:
-            trouble = str(error)
+            why_incomplete = str(error)
         except Exception:
-            trouble = f"a fault of the suite's own:\n{traceback.format_exc()}"
+            why_incomplete = f"an internal error in torchcert:\n{traceback.format_exc()}"
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)  # a second interrupt must not cost the certificate
-        self._pass_on()
-        return self._report(trouble)
+        self._pass_on_findings()
+        return self._report(why_incomplete)
 
     def _write_unfinished(self) -> None:
-        """This stands if the run is killed outright. With a full disk the run goes on, for the terminal's sake."""
+        """Write the certificate that remains if the run is killed. On a full disk the run goes on, and only prints."""
         try:
             folder.write(self.settings.report, self._certificate("the run did not finish"), {})
         except OSError as error:
             if error.errno not in _NO_ROOM:
                 raise folder.unusable(self.settings.report, error) from None
 
-    def _report(self, trouble: str) -> int:
-        result, report, scripts = self._certificate(trouble), self.settings.report, {}
-        for entry in (entry for entry in result["clauses"] if "failure" in entry):
-            clause, findings = catalogue.CLAUSES[entry["id"]], self.outcomes[entry["id"]].findings
-            for failure, finding in zip(certificate.failures(entry), findings, strict=True):
-                name = failure["reproducer"] = folder.free_name(report, failure["reproducer"])
-                scripts[name] = reproducer.script(clause, finding, self.settings)
+    def _report(self, why_incomplete: str) -> int:
+        """Write the report folder, print the summary, and return the exit code."""
+        report = self.settings.report
+        result = self._certificate(why_incomplete)
+        scripts = self._reproducers(result)
         try:
             result = folder.write(report, result, scripts)
         except OSError as error:
-            result = self._certificate("; ".join(filter(None, [trouble, f"cannot write to {report}: {error}"])))
+            if why_incomplete:
+                why_incomplete += "; "
+            result = self._certificate(f"{why_incomplete}cannot write to {report}: {error}")
             terminal.print_summary(result, None)
         else:
             terminal.print_summary(result, report)
         return certificate.EXIT_CODES[result["verdict"]]
 
-    def _choose(self) -> None:
+    def _reproducers(self, result: certificate.Certificate) -> dict[str, str]:
+        """The script of each failure, by file name. Where a user's file has that name, `result` gets another."""
+        scripts = {}
+        for entry in result["clauses"]:
+            if "failure" not in entry:
+                continue
+            clause = catalogue.CLAUSES[entry["id"]]
+            for failure, finding in zip(certificate.failures(entry), self.outcomes[clause.id].findings, strict=True):
+                name = folder.free_name(self.settings.report, failure["reproducer"])
+                failure["reproducer"] = name
+                scripts[name] = reproducer_script.script(clause, finding, self.settings)
+        return scripts
+
+    def _choose_clauses(self) -> None:
         settings = self.settings
         if settings.known_failures:
             self.known = known_failures.read_all(settings.known_failures, torch.__version__)
@@ -101,35 +120,46 @@ class Run:
         self.sources = self.identity.pop("sources")
         self.settings = dataclasses.replace(settings, parts=settings.parts or tuple(self.identity["parts"]))
 
-    def _place(self) -> None:
+    def _place_ranks(self) -> None:
+        """Check that the hardware can hold the ranks, and choose their backend."""
         settings = self.settings
-        cases = [case for clause in self.clauses if clause.on_ranks for case in clause.pinned]
-        if cases and not any(map(settings.sizes_for, cases)) and all(clause.on_ranks for clause in self.clauses):
-            raise UsageError(f"every chosen case needs more than {settings.most_ranks} ranks")
-        # Generated cases may need the largest world even where no pinned one does.
-        ranks = settings.most_ranks if cases else 1
+        cases_on_ranks: list[Case] = []
+        for clause in self.clauses:
+            if clause.on_ranks:
+                cases_on_ranks += clause.pinned
+        ranks = 1
+        if cases_on_ranks:
+            ranks = settings.most_ranks  # generated cases may need the largest world even where no pinned one does
+            if all(clause.on_ranks for clause in self.clauses) and not any(map(settings.sizes_for, cases_on_ranks)):
+                raise UsageError(f"every chosen case needs more than {settings.most_ranks} ranks")
         placement, self.hardware = devices.settle(self.launcher, settings.placement, ranks, not self.job_size)
         self.settings = dataclasses.replace(settings, placement=placement)
         if self.job_size and settings.shared_folder:
             devices.require_shared(self.launcher, settings.shared_folder, ranks)
 
-    def _examine(self) -> None:
+    def _run_clauses(self, test_file: Path) -> None:
         terminal.print_start(self.settings.impl, len(self.clauses), self.settings.profile, self.settings.seed)
-        with contextlib.closing(jobs.outcomes(self.launcher, self.settings, self.clauses)) as outcomes:
+        with contextlib.closing(jobs.outcomes(self.launcher, self.settings, self.clauses, test_file)) as outcomes:
             for outcome in outcomes:
-                if outcome.refusal:
-                    raise UsageError(outcome.refusal)
-                # Before the outcome counts, since it may be that of other code.
+                if outcome.usage_error:
+                    raise UsageError(outcome.usage_error)
+                # This raises if a source file changed during the run, and then the outcome must not count.
                 self.sources |= outcome.sources
                 self.identity |= sources.fingerprint(self.sources, all_here=not self.job_size)
                 self.outcomes[outcome.id] = outcome
                 self._print_progress(outcome.id)
 
-    def _pass_on(self) -> None:
-        """In the order of the clauses, so that the result does not depend on which job came first."""
-        for outcome in [self.outcomes[clause.id] for clause in self.clauses if clause.id in self.outcomes]:
-            for finding in outcome.passed_on:
-                if self.outcomes.setdefault(finding.owner, Outcome(finding.owner)).adopt(finding):
+    def _pass_on_findings(self) -> None:
+        """Give each finding that one clause blamed on another to that other clause.
+
+        It goes in the order of the clauses, so that the result does not depend on which job finished first.
+        """
+        for clause in self.clauses:
+            if clause.id not in self.outcomes:
+                continue
+            for finding in self.outcomes[clause.id].passed_on:
+                owner = self.outcomes.setdefault(finding.owner, Outcome(finding.owner))
+                if owner.adopt(finding):
                     self._print_progress(finding.owner)
 
     def _print_progress(self, id: str) -> None:
@@ -138,36 +168,53 @@ class Run:
     def _entry(self, clause: Clause) -> dict[str, Any]:
         outcome = self.outcomes.get(clause.id, Outcome(clause.id, not_run="the run ended before it"))
         all_cases = self.settings.profile != "quick" and not (clause.on_ranks and self.settings.sizes_left_out)
-        return certificate.clause_entry(
-            clause, outcome, self.known.get(clause.id), all_cases, known_failures.applying(self.known)
-        )
+        return clause_entry(clause, outcome, self.known.get(clause.id), all_cases, known_failures.applying(self.known))
 
     def _narrowed(self) -> list[str]:
-        settings, ways = self.settings, []
-        if self.clauses and (skipped := len(catalogue.select(settings.parts, settings.level)) - len(self.clauses)):
-            ways.append(f"--only left out {skipped} clauses")
+        """The ways in which this run covers less than a full one."""
+        settings = self.settings
+        ways = []
+        if self.clauses:
+            skipped = len(catalogue.select(settings.parts, settings.level)) - len(self.clauses)
+            if skipped:
+                ways.append(f"--only left out {skipped} clauses")
         if self.hardware.get("simulated_devices"):
             ways.append("the device was simulated, so no real kernels, streams or communication library were checked")
         if settings.profile == "quick":
             ways.append("the profile quick left out the generated cases")
         if any(clause.on_ranks for clause in self.clauses):
-            ways += [f"world size {size} was left out" for size in settings.sizes_left_out]
-        larger = [
-            f"{c.id} ({n})" for c in self.clauses if c.id in self.outcomes and (n := self.outcomes[c.id].left_out)
-        ]
-        if larger:
-            fewer = f" ({self._checkpoint_ranks()} with a checkpoint)" if self._checkpoint_ranks() else ""
-            ways.append(f"cases for more than {settings.most_ranks} ranks{fewer} were left out of {', '.join(larger)}")
+            for size in settings.sizes_left_out:
+                ways.append(f"world size {size} was left out")
+
+        capped = []
+        for clause in self.clauses:
+            outcome = self.outcomes.get(clause.id)
+            if outcome is not None and outcome.left_out:
+                capped.append(f"{clause.id} ({outcome.left_out})")
+        if capped:
+            cap = f"{settings.most_ranks} ranks"
+            if self._checkpoint_ranks():
+                cap += f" ({self._checkpoint_ranks()} with a checkpoint)"
+            ways.append(f"cases for more than {cap} were left out of {', '.join(capped)}")
         return ways
 
     def _checkpoint_ranks(self) -> int | None:
         """The ranks of the first machine, if cases with a checkpoint had to keep to it."""
-        used = any(case.uses_folder for clause in self.clauses for case in clause.pinned)
         most = self.settings.most_ranks_with_folder
-        return most if used and most < self.settings.most_ranks else None
+        if most < self.settings.most_ranks:
+            for clause in self.clauses:
+                if any(case.uses_folder for case in clause.pinned):
+                    return most
+        return None
 
-    def _certificate(self, trouble: str) -> certificate.Certificate:
-        settings, entries = self.settings, [self._entry(clause) for clause in self.clauses]
+    def _certificate(self, why_incomplete: str) -> certificate.Certificate:
+        settings = self.settings
+        entries = []
+        world_sizes: set[int] = set()
+        for clause in self.clauses:
+            entry = self._entry(clause)
+            entries.append(entry)
+            world_sizes.update(entry["world_sizes"])
         claimed = self.identity.get("parts", implementation.PARTS)
         result = {
             "format": certificate.FORMAT,
@@ -180,7 +227,7 @@ class Run:
             "seed": settings.seed,
             "device": settings.placement.device,
             "backend": settings.placement.backend,
-            "world_sizes": sorted({size for entry in entries for size in entry["world_sizes"]} - {1}),
+            "world_sizes": sorted(world_sizes - {1}),
             "launcher": "torchrun" if self.job_size else "local",
             "hardware": self.hardware,
             "checkpoints_on_one_machine": self._checkpoint_ranks(),
@@ -190,7 +237,7 @@ class Run:
             "started": self.started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - self.clock, 1),
             "narrowed": self._narrowed(),
-            "incomplete": printable(trouble),
+            "incomplete": printable(why_incomplete),
             "clauses": entries,
         }
         return result | {"verdict": certificate.verdict(result)}
@@ -201,5 +248,10 @@ def _terminated(*_: object) -> None:
 
 
 def _versions() -> dict[str, str]:
-    packages = {name: importlib.metadata.version(name) for name in ("hypothesis", "pytest")}
-    return {"torchcert": __version__, "python": platform.python_version(), "torch": str(torch.__version__), **packages}
+    return {
+        "torchcert": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "hypothesis": importlib.metadata.version("hypothesis"),
+        "pytest": importlib.metadata.version("pytest"),
+    }
