@@ -36,12 +36,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def summary(result: certificate.Certificate | None, code: int) -> str:
-    """All that came from the implementation stands escaped in one preformatted block."""
-    heading = f"## torchcert gate: {'green' if code == 0 else f'red (exit {code})'}\n\n"
+    """The job summary, in Markdown. All text that came from the implementation is escaped, in one `<pre>` block."""
+    heading = "## torchcert gate: green\n\n"
+    if code != 0:
+        heading = f"## torchcert gate: red (exit {code})\n\n"
     if result is None:
         return f"{heading}There is no certificate. The log has the cause.\n"
     header, *rows = wording.tally(result)
-    table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, ["---"] * len(header), *rows))
+    table = ""
+    for row in (header, ["---"] * len(header), *rows):
+        table += f"| {' | '.join(map(str, row))} |\n"
     failures = map(terminal.describe_group, grouping.groups(result, certificate.unexcused))
     stale = [f"{clause['id']}: {wording.STALE}" for clause in result["clauses"] if clause.get("stale")]
     opening = "\n".join([wording.verdict_line(result), *answers.lines(result)])
@@ -63,7 +67,9 @@ def _gate(arguments: list[str]) -> int:
     args, others = _parser().parse_known_args(arguments)
     chosen = [f"--impl={args.impl}", f"--device={args.device}", f"--report={args.report}"]
     code = cli.main(["certify", *chosen, *(f"--part={part}" for part in args.part), *others])
-    result = certificate.read(args.report) if folder.is_ours(args.report / certificate.FILE) else None
+    result = None
+    if folder.is_ours(args.report / certificate.FILE):
+        result = certificate.read(args.report)
     if result and result["verdict"] == "partial" and not args.allow_partial:
         print("gate: the run was narrowed, and the gate accepts that only with --allow-partial", file=sys.stderr)
         code = _REFUSED

@@ -41,10 +41,15 @@ def main(extras: list[str]) -> None:
     (HERE / "constraints.txt").write_text(pins)
     borrow_torch(version)
 
-    theirs = shlex.split(os.environ.get("TORCHCERT_DEPS", ""))
-    request, done = repr((pins, extras, (ROOT / "pyproject.toml").read_text())), HERE / "installed"
-    if theirs or not done.exists() or done.read_text() != request:  # theirs may be folders that have changed
-        pip_install("-e", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT), *theirs)
+    users_arguments = shlex.split(os.environ.get("TORCHCERT_DEPS", ""))
+    request = repr((pins, extras, (ROOT / "pyproject.toml").read_text()))
+    done = HERE / "installed"
+    # The user's arguments may name folders whose contents have changed, so they are always installed again.
+    if users_arguments or not done.exists() or done.read_text() != request:
+        package = str(ROOT)
+        if extras:
+            package += f"[{','.join(extras)}]"
+        pip_install("-e", package, *users_arguments)
         done.write_text(request)
 
 

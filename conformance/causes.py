@@ -6,7 +6,7 @@ case: no number, no path and no name of a parameter.
 
 from typing import NamedTuple
 
-HARMS = ("wrong-numbers", "lost-state", "raises", "not-offered")  # the gravest first
+HARMS = ("wrong-numbers", "lost-state", "raises", "not-offered")  # the most severe first
 WRONG_NUMBERS, LOST_STATE, RAISES, NOT_OFFERED = HARMS
 
 
@@ -27,5 +27,5 @@ CRASH = Cause("crash", RAISES)
 
 
 def refusal_by(error: BaseException) -> Cause:
-    """The implementation raised where it may refuse, but with a type that shows an accident."""
+    """The implementation may reject this input, but the type of its exception shows a bug and not a check."""
     return Cause(f"refusal by {type(error).__name__}", RAISES)

@@ -14,19 +14,50 @@ KINDS: tuple[Kind, ...] = ("mismatch", "error", "hang", "crash")
 
 
 class UsageError(Exception):
-    """The user asked for something that makes no sense, or the implementation cannot be loaded. Exit 2."""
+    """An argument makes no sense, or the code to check cannot be loaded. A command exits with 2.
+
+    It is no verdict on the code: correct the call, and run it again.
+
+    Args:
+        message: Which value is wrong, and what is accepted. `str(error)` returns it.
+
+    Examples:
+        >>> import torchcert
+        >>> try:
+        ...     torchcert.clause_tests("reference", level="all")
+        ... except torchcert.UsageError as error:
+        ...     print(error)
+        level must be one of core, strict, not 'all'
+    """
 
 
 class CannotRun(Exception):
-    """Something asked for could not run, through no fault of the implementation. Exit 3."""
+    """A check could not run, through no fault of the code under test. A command exits with 3.
+
+    The machine may lack the device, for example, or a source file changed during the run. The check has neither
+    passed nor failed.
+
+    Args:
+        message: What stood in the way. `str(error)` returns it.
+
+    Examples:
+        To skip a test on a machine that cannot run it:
+
+        >>> import pytest, torch, torchcert
+        >>> def test_adamw_resumes_on_cuda():
+        ...     try:
+        ...         torchcert.check_optimizer(torch.optim.AdamW, device="cuda")
+        ...     except torchcert.CannotRun as error:
+        ...         pytest.skip(str(error))
+    """
 
 
 class Inapplicable(Exception):
-    """The trusted side rejects this case, so it says nothing about the implementation."""
+    """Plain PyTorch, which gives the expected values, rejects this case. It says nothing about the implementation."""
 
 
 class Interruption(Exception):
-    """What a user's own closure, hook or forward raises. The user catches it, and goes on."""
+    """Stands for an exception from a user's own closure, hook or forward, which the user catches before going on."""
 
 
 def interrupt(*_: object) -> None:
@@ -36,8 +67,8 @@ def interrupt(*_: object) -> None:
 class Mismatch(AssertionError):
     """The implementation did something other than the clause requires.
 
-    `errors` holds (error, tolerance) for each step, where the difference is numeric. Of the mismatches of several
-    ranks, the one with the least `moment` is reported, because the others may be its effects.
+    `errors` holds (error, tolerance) for each step, where the difference is numeric. `moment` says when in the case it
+    was found. If several ranks find a mismatch, the earliest is reported, because the others may be its effects.
     """
 
     def __init__(
@@ -54,7 +85,7 @@ class Mismatch(AssertionError):
 
 @contextmanager
 def about_saved_state(applies: bool = True) -> Iterator[None]:
-    """A wrong value that is found inside lies in a checkpoint or follows a load, so its harm is lost state."""
+    """Report a wrong value that is found in this block as lost state. For checks of a checkpoint, or after a load."""
     try:
         yield
     except Mismatch as mismatch:
@@ -64,7 +95,7 @@ def about_saved_state(applies: bool = True) -> Iterator[None]:
 
 
 def is_worded_assert(error: BaseException) -> bool:
-    """An implementation's `assert` with a message, which is a way to refuse. A bare one is an accident."""
+    """Whether this is an implementation's `assert` with a message. That counts as a refusal, and a bare one as a bug."""
     return isinstance(error, AssertionError) and not isinstance(error, Mismatch) and bool(str(error).strip())
 
 
@@ -79,13 +110,13 @@ class Failure:
     details: str = ""
     origin: str = ""  # of an exception: the file and line of the implementation's innermost call
     errors: list[tuple[float, float]] = field(default_factory=list)
-    moment: tuple[int, ...] = ()
-    settled: bool = False
+    moment: tuple[int, ...] = ()  # as in `Mismatch`
+    settled: bool = False  # whether the process group is still usable: see `settled()`
     calls: list[str] = field(default_factory=list)  # the transcript
 
     @property
     def gravity(self) -> tuple[bool, int, bool]:
-        """Sorts the gravest first: what is silent before what is loud, and a hang or a crash before an exception."""
+        """A sort key for the most severe first: silent failures, then by harm, then hangs and crashes."""
         loud = self.kind != "mismatch" or self.cause.harm == causes.RAISES
         return loud, causes.HARMS.index(self.cause.harm), self.kind not in ("hang", "crash")
 

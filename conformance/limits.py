@@ -19,7 +19,9 @@ def require_timeout(name: str, value: object) -> None:
 
 def require_count(name: str, value: object, least: int, most: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        bounds = f"from {least} to {most}"
+        if most == math.inf:
+            bounds = f"of at least {least}"
         raise UsageError(f"{name} must be a whole number {bounds}, not {value!r}")
 
 

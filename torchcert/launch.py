@@ -10,17 +10,18 @@ _PACKAGES = ("reference", "conformance", "properties")
 
 
 def shadowed(names: Iterable[str] = _PACKAGES) -> str:
-    """Says which of our packages an import would not find, if any."""
+    """A message if importing one of these names would not find torchcert's package. Otherwise an empty string."""
     for name in names:
         spec = importlib.util.find_spec(name)
-        if spec is None or spec.origin is None or Path(spec.origin).resolve().parent != _ROOT / name:
-            found = spec.origin if spec and spec.origin else "nothing"
+        origin = spec and spec.origin
+        if not origin or Path(origin).resolve().parent != _ROOT / name:
+            found = origin or "nothing"
             return f"`import {name}` finds {found} in place of torchcert's package of that name: rename it or nest it"
     return ""
 
 
 def prefer_own_packages() -> None:
-    """For a process of our own. Every other package is found as before."""
+    """Make the names of torchcert's packages mean those packages. Not for a user's process, where they may be taken."""
     sys.path.insert(0, str(_ROOT))
     try:
         import conformance  # noqa: F401  (it imports nothing else)

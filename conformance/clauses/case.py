@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin, get_type_
 
 from conformance.errors import UsageError
 
-CaseT = TypeVar("CaseT")
 OpT = TypeVar("OpT", bound="Operation")
 
 
@@ -31,11 +30,11 @@ class Case:
         return True
 
     def on(self, world_size: int) -> Self:
-        """The same case, to start on so many ranks."""
+        """The same case, changed to start on this many ranks."""
         return self
 
     def stages(self, world_size: int) -> list[int]:
-        """The world size of each stage. A later one runs in other processes, as a job does that was started again."""
+        """The world size of each stage. A later stage runs in other processes, like a job that resumes."""
         return [world_size]
 
     @property
@@ -52,33 +51,34 @@ class Case:
         """The state before the first operation: plain data, which says what may come next."""
 
     def effective(self) -> Self:
-        """Without what has no effect beside the rest, or is not possible where it stands."""
+        """The case without the fields that have no effect, and the operations that are not possible at their turn."""
         return self
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """One of several kinds in a list. It is stored with its class's name under `do`."""
+    """One item in a case's list of operations, such as a step or a load. It is stored with its class under `do`."""
 
     owner: ClassVar[str] = ""  # the clause that is about it, if it is a feature
 
     def possible(self, state: Any) -> bool:
+        """Whether it can run in this state, which comes from `Case.start` and the operations before it."""
         return True
 
     def advance(self, state: Any) -> None:
         """Bring the state to what it is after this operation."""
 
     def plain(self) -> list[Any]:
-        """What takes its place in a case that goes without its feature."""
+        """The operations that replace this one when its feature is removed from a case."""
         return []
 
     def phase(self, case: Any) -> int:
-        """Below 0 if it must come early in a case, and above if it ends one."""
+        """Where generated cases put it: below 0 is early, 0 is anywhere, and above 0 is at the end."""
         return 0
 
 
 def possible(ops: Iterable[OpT], state: Any) -> list[OpT]:
-    """Those that can run in turn. `state` is advanced through them."""
+    """The operations that can run when their turn comes. `state` is advanced through them."""
     found = []
     for op in ops:
         if op.possible(state):
@@ -88,70 +88,103 @@ def possible(ops: Iterable[OpT], state: Any) -> list[OpT]:
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    if field.default_factory is dataclasses.MISSING:
+        return field.default
+    return field.default_factory()
 
 
 def to_data(value: Any) -> Any:
-    """Python literals, without the fields that have their default, but for those that say what a thing is."""
-    if dataclasses.is_dataclass(value):
-        values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return ({"do": type(value).__name__} if isinstance(value, Operation) else {}) | {
-            field.name: to_data(item)
-            for field, item in values
-            if item != default_of(field) or field.metadata.get("shown")
-        }
-    return [to_data(item) for item in value] if isinstance(value, list) else value
+    """A case as Python literals. Fields at their default are left out, except those that `fixed` marks as shown."""
+    if isinstance(value, list):
+        return [to_data(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    data = {}
+    if isinstance(value, Operation):
+        data["do"] = type(value).__name__
+    for field in dataclasses.fields(value):
+        item = getattr(value, field.name)
+        if item != default_of(field) or field.metadata.get("shown"):
+            data[field.name] = to_data(item)
+    return data
 
 
 def kinds_of(base: type) -> dict[str, Any]:
     """All classes that derive from `base`, by name."""
     found: dict[str, Any] = {}
     children: list[type] = base.__subclasses__()
-    for one in children:
-        found |= {one.__name__: one, **kinds_of(one)}
+    for child in children:
+        found[child.__name__] = child
+        found |= kinds_of(child)
     return found
 
 
 def from_data(kind: Any, data: Any) -> Any:
-    if isinstance(kind, type) and issubclass(kind, Operation):
-        if data.get("do") not in (kinds := kinds_of(kind)):
-            raise UsageError(f"there is no operation {data.get('do')!r}, only {sorted(kinds)}")
-        kind, data = kinds[data["do"]], {name: item for name, item in data.items() if name != "do"}
-    if isinstance(kind, types.UnionType):
-        return None if data is None else from_data(get_args(kind)[0], data)
+    """The inverse of `to_data`. `kind` is the type to build: a case, or the annotation of one of its fields."""
+    if isinstance(kind, types.UnionType):  # X | None
+        if data is None:
+            return None
+        return from_data(get_args(kind)[0], data)
     if get_origin(kind) is list:
         return [from_data(get_args(kind)[0], item) for item in data]
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return data
-    hints = get_type_hints(kind)
-    hints = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
-    if unknown := data.keys() - hints.keys():
-        raise UsageError(f"a {kind.__name__} has no field {sorted(unknown)}, only {sorted(hints)}")
-    return kind(**{name: from_data(hints[name], item) for name, item in data.items()})
+
+    if issubclass(kind, Operation):
+        operations = kinds_of(kind)
+        if data.get("do") not in operations:
+            raise UsageError(f"there is no operation {data.get('do')!r}, only {sorted(operations)}")
+        data = dict(data)
+        kind = operations[data.pop("do")]
+    names = {field.name for field in dataclasses.fields(kind)}
+    unknown = data.keys() - names
+    if unknown:
+        raise UsageError(f"a {kind.__name__} has no field {sorted(unknown)}, only {sorted(names)}")
+    annotations = get_type_hints(kind)
+    arguments = {}
+    for name, item in data.items():
+        arguments[name] = from_data(annotations[name], item)
+    return kind(**arguments)
 
 
-def simpler(value: CaseT) -> Iterator[CaseT]:
-    """Variants with one thing less: the boldest cuts first."""
+def simpler(value: Any) -> Iterator[Any]:
+    """The variants of a case, or of a value in one, that have one thing less. The largest cuts come first."""
     if isinstance(value, list):
-        yield from _shorter(value)  # type: ignore[misc]
+        yield from _simpler_lists(value)
     elif isinstance(value, tuple) and all(isinstance(item, str) for item in value):  # a set of names
-        yield from (tuple(items) for items in _shorter(list(value)) if items)  # type: ignore[misc]
+        for names in _simpler_lists(list(value)):
+            if names:
+                yield tuple(names)
     elif isinstance(value, dict):
-        yield from ({key: item for key, item in value.items() if key != gone} for gone in value)  # type: ignore[misc]
+        for key in value:
+            smaller = dict(value)
+            del smaller[key]
+            yield smaller
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            present, default = getattr(value, field.name), default_of(field)
-            grows = isinstance(present, list) and len(default) >= len(present)
-            if present != default and not grows and not field.metadata.get("fixed"):
-                yield dataclasses.replace(value, **{field.name: default})
-        for field in dataclasses.fields(value):
-            for item in simpler(getattr(value, field.name)):
-                yield dataclasses.replace(value, **{field.name: item})
-            if field.metadata.get("count") and (count := getattr(value, field.name)) > 1:
-                yield from (dataclasses.replace(value, **{field.name: less}) for less in (count // 2, count - 1))
+        yield from _with_a_field_reset(value)
+        yield from _with_a_simpler_field(value)
 
 
-def _shorter(items: list[Any]) -> Iterator[list[Any]]:
+def _with_a_field_reset(value: Any) -> Iterator[Any]:
+    for field in dataclasses.fields(value):
+        current = getattr(value, field.name)
+        default = default_of(field)
+        default_is_no_shorter = isinstance(current, list) and len(default) >= len(current)
+        if current != default and not default_is_no_shorter and not field.metadata.get("fixed"):
+            yield dataclasses.replace(value, **{field.name: default})
+
+
+def _with_a_simpler_field(value: Any) -> Iterator[Any]:
+    for field in dataclasses.fields(value):
+        current = getattr(value, field.name)
+        for variant in simpler(current):
+            yield dataclasses.replace(value, **{field.name: variant})
+        if field.metadata.get("count") and current > 1:
+            yield dataclasses.replace(value, **{field.name: current // 2})
+            yield dataclasses.replace(value, **{field.name: current - 1})
+
+
+def _simpler_lists(items: list[Any]) -> Iterator[list[Any]]:
     if len(items) > 3:
         yield items[: len(items) // 2]
         yield items[len(items) // 2 :]
@@ -173,5 +206,5 @@ def count(default: int) -> Any:
 
 
 def index() -> Any:
-    """A field that picks one of whatever there is, and wraps around. Generated cases draw it at random."""
+    """A field that picks an item, such as a parameter, modulo their number. Generated cases draw it at random."""
     return dataclasses.field(default=0, metadata={"index": True})

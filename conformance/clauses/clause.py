@@ -32,9 +32,17 @@ REGISTERED: dict[str, Clause] = {}
 
 
 def clause(id: str, level: Level, *pinned: Case, on_ranks: bool = False) -> Callable[[Check], Check]:
-    """Register a check `(subject, case)`. Its docstring is the requirement.
+    """Register the decorated function, `check(subject, case)`, as a clause. Its docstring is the requirement.
 
-    Where a case has several stages, the check runs for each until it returns None.
+    The check runs on every rank, and fails by raising. It must compare something, as the functions of
+    `compare/expect.py` do, or the case does not count. If a case has several stages, the check runs for each, and gets
+    what it returned on rank 0 as `subject.earlier`. Returning None ends the case.
+
+    Args:
+        id: As `"named.load.stateless"`. Its first word names the part.
+        level: `"core"` or `"strict"`.
+        *pinned: The cases that always run. Generated ones come from the part's file in `properties/`.
+        on_ranks: Whether it needs several ranks. The clauses of `replicate` and `trainer` always do.
     """
 
     def register(check: Check) -> Check:

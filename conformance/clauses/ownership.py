@@ -15,12 +15,18 @@ Owner = str | Callable[[Any, Any], str]  # a function gets the case, and the par
 
 
 class OwnedFeature(NamedTuple):
+    """A feature that a case has. `owner` is a clause id."""
+
     owner: str
     name: str
 
 
 def owned(owner: Owner, default: Any, by_value: bool = False, in_repr: bool = True) -> Any:
-    """With `by_value`, each value is a feature of its own: one can be missing while the others work."""
+    """Declare a field of a case as a feature of the clause `owner`, wherever it differs from `default`.
+
+    With `by_value`, each value is a feature of its own, so one can be unsupported while the others work. The `repr` of
+    a case goes into the digest of its clause, and `in_repr=False` leaves the field out of that.
+    """
     metadata = {"owner": owner, "by_value": by_value}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, repr=in_repr, metadata=metadata)
@@ -36,45 +42,69 @@ def owners(case: Case) -> frozenset[str]:
 
 
 def without(case: CaseT, unwanted: Collection[OwnedFeature]) -> CaseT:
-    """Features that depend on the unwanted ones go with them."""
+    """The case without these features. Those that depend on them go too."""
     return _without(case, case, unwanted).effective()
 
 
 def name_of(kind: type, field: str) -> str:
-    """A field of the case itself goes by its name alone."""
-    return field if issubclass(kind, Case) else f"{kind.__name__}_{field}"
+    """The name of a field's feature: `dtype` for a field of the case itself, and `Param_dtype` for one of a `Param`."""
+    if issubclass(kind, Case):
+        return field
+    return f"{kind.__name__}_{field}"
 
 
-def _of_fields(case: Case, value: Any) -> Iterator[tuple[dataclasses.Field[Any], OwnedFeature]]:
+def _field_features(case: Case, value: Any) -> Iterator[tuple[dataclasses.Field[Any], OwnedFeature]]:
+    """Each owned field of `value` that differs from its default, with the feature that it stands for."""
     for field in dataclasses.fields(value):
-        if "owner" in field.metadata and (present := getattr(value, field.name)) != default_of(field):
-            owner, name = field.metadata["owner"], name_of(type(value), field.name)
-            owner = owner(case, value) if callable(owner) else owner
-            yield field, OwnedFeature(owner, f"{name} {present}" if field.metadata["by_value"] else name)
+        if "owner" not in field.metadata:
+            continue
+        current = getattr(value, field.name)
+        if current == default_of(field):
+            continue
+        owner = field.metadata["owner"]
+        if callable(owner):
+            owner = owner(case, value)
+        name = name_of(type(value), field.name)
+        if field.metadata["by_value"]:
+            name = f"{name} {current}"
+        yield field, OwnedFeature(owner, name)
 
 
-def _of_operation(value: Any) -> OwnedFeature | None:
-    return OwnedFeature(value.owner, type(value).__name__) if isinstance(value, Operation) and value.owner else None
-
-
-def _lists(value: Any) -> dict[str, list[Any]]:
-    return {name: items for name, items in vars(value).items() if isinstance(items, list)}
+def _operation_feature(value: Any) -> OwnedFeature | None:
+    if isinstance(value, Operation) and value.owner:
+        return OwnedFeature(value.owner, type(value).__name__)
+    return None
 
 
 def _features(case: Case, value: Any) -> Iterator[OwnedFeature]:
-    if dataclasses.is_dataclass(value):
-        yield from filter(None, [_of_operation(value)])
-        yield from (feature for _, feature in _of_fields(case, value))
-        yield from (feature for items in _lists(value).values() for item in items for feature in _features(case, item))
+    """`value` is the case, or an item of one of its lists at any depth."""
+    if not dataclasses.is_dataclass(value):
+        return
+    operation = _operation_feature(value)
+    if operation is not None:
+        yield operation
+    for _, feature in _field_features(case, value):
+        yield feature
+    for items in vars(value).values():
+        if isinstance(items, list):
+            for item in items:
+                yield from _features(case, item)
 
 
 def _without(case: Case, value: Any, unwanted: Collection[OwnedFeature]) -> Any:
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
-
-    def remains(item: Any) -> list[Any]:
-        return item.plain() if _of_operation(item) in unwanted else [_without(case, item, unwanted)]
-
-    lists = {name: [one for item in items for one in remains(item)] for name, items in _lists(value).items()}
-    resets = {field.name: default_of(field) for field, feature in _of_fields(case, value) if feature in unwanted}
-    return dataclasses.replace(value, **(lists | resets))
+    changes: dict[str, Any] = {}
+    for name, items in vars(value).items():
+        if not isinstance(items, list):
+            continue
+        changes[name] = []
+        for item in items:
+            if _operation_feature(item) in unwanted:
+                changes[name] += item.plain()
+            else:
+                changes[name].append(_without(case, item, unwanted))
+    for field, feature in _field_features(case, value):
+        if feature in unwanted:
+            changes[field.name] = default_of(field)
+    return dataclasses.replace(value, **changes)

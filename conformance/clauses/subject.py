@@ -5,7 +5,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -40,16 +40,18 @@ def normal(shape: Any, dtype: torch.dtype, *seed: object) -> torch.Tensor:
 @lru_cache(maxsize=1024)  # both sides of a comparison ask for the same numbers
 def _normal(shape: tuple[int, ...], is_complex: bool, seed: str) -> torch.Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
-    return torch.randn(shape, dtype=torch.complex128 if is_complex else torch.float64, generator=generator)
+    dtype = torch.complex128 if is_complex else torch.float64
+    return torch.randn(shape, dtype=dtype, generator=generator)
 
 
 def masked(values: torch.Tensor) -> torch.Tensor:
+    """Set the first element to -inf in place, as an attention mask has it."""
     values.view(-1)[:1] = -torch.inf
     return values
 
 
 def in_one_buffer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """As in a model with flattened parameters."""
+    """Like `views_of_one_buffer`, but detached, as in a model with flattened parameters."""
     return [view.detach() for view in views_of_one_buffer(tensors)]
 
 
@@ -64,22 +66,25 @@ def views_of_one_buffer(tensors: list[Any]) -> list[torch.Tensor]:
 
 @contextmanager
 def trusted() -> Iterator[None]:
-    """Marks work that involves no implementation. An error in it is never held against one."""
-    hardware.finish()  # a card reports errors late, and those from before are the implementation's
+    """Mark a block that does not call the implementation. An exception in it makes the case `Inapplicable`."""
+    hardware.finish()  # an accelerator reports errors late, and those from before are the implementation's
     try:
-        with _noting_variation() if hardware.current_device().type != "cpu" else nullcontext():
+        with _noting_nondeterminism():
             yield
         hardware.finish()
     except (Inapplicable, CannotRun, Mismatch):
         raise
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Inapplicable(f"{type(error).__name__} at {place.filename}:{place.lineno}: {error}") from error
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise Inapplicable(f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}") from error
 
 
 @contextmanager
-def _noting_variation() -> Iterator[None]:
-    """Workers on a card ask for deterministic kernels, and torch warns where it has none."""
+def _noting_nondeterminism() -> Iterator[None]:
+    """Workers on an accelerator ask for deterministic kernels. Record torch's warning where it has none."""
+    if hardware.current_device().type == "cpu":
+        yield
+        return
     before = torch.is_warn_always_enabled()
     torch.set_warn_always(True)  # some kernels warn once in a process, and a worker serves many cases
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -21,11 +21,13 @@ def clear() -> None:
 
 
 def remark(text: str) -> None:
-    _lines.extend(f"# {line}" for line in text.splitlines())
+    """Add a comment to the transcript."""
+    for line in text.splitlines():
+        _lines.append(f"# {line}")
 
 
 class Scope:
-    """The variables of one side of a comparison. Only the implementation's side is `shown`."""
+    """Runs source with the variables of one side of a comparison. Only a `shown` side goes into the transcript."""
 
     def __init__(self, names: dict[str, Any], shown: bool = True) -> None:
         self.names, self.shown = {"inf": math.inf, "nan": math.nan, **names}, shown
@@ -53,15 +55,21 @@ def _compiled(source: str, mode: str) -> CodeType:
 
 def call(function: str, /, *args: str, **keywords: str) -> str:
     """The source of a call, from that of its arguments. Empty ones are left out."""
-    given = [*filter(None, args), *(f"{name}={value}" for name, value in keywords.items() if value)]
-    return f"{function}({', '.join(given)})"
+    arguments = list(filter(None, args))
+    for name, value in keywords.items():
+        if value:
+            arguments.append(f"{name}={value}")
+    return f"{function}({', '.join(arguments)})"
 
 
 def within(header: str, *body: str) -> str:
     """A block, or just its body where there is no header."""
     text = "\n".join(filter(None, body))
-    return f"{header}:\n    " + text.replace("\n", "\n    ") if header else text
+    if not header:
+        return text
+    return f"{header}:\n    " + text.replace("\n", "\n    ")
 
 
 def sources(values: dict[str, Any]) -> dict[str, str]:
+    """The source of each value, for the keywords of `call`."""
     return {name: repr(value) for name, value in values.items()}

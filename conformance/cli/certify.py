@@ -51,26 +51,19 @@ def _sizes(text: str) -> tuple[int, ...]:
 
 
 def settings_from(args: argparse.Namespace, job_size: int | None = None, machine_ranks: int | None = None) -> Settings:
-    sizes, most = (args.world_size, max(args.world_size)) if args.world_size else (USUAL_WORLD_SIZES, LARGEST_NEEDED)
-    if job_size is not None:
-        if job_size < (most if args.world_size else 2):
-            raise UsageError(f"the torchrun job has {job_size} ranks, and needs {most if args.world_size else 2}")
-        if not args.world_size:  # the job's own size too, or some machines would never take part
-            sizes, most = tuple(sorted({size for size in sizes if size < job_size} | {job_size})), job_size
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    usual_jobs = min(cores, _USUAL_JOBS) if args.device == "cpu" else 1
+    sizes, most = _world_sizes(args.world_size, job_size)
     return Settings(
         impl=args.impl,
         parts=tuple(args.part),
         level=args.level,
         only=tuple(args.only),
         profile=args.profile,
-        seed=args.seed if args.seed is not None else secrets.randbits(31) if args.profile == "deep" else 0,
+        seed=_seed(args),
         timeout=args.timeout,
         placement=Placement(args.device, args.backend, args.share_devices),
         world_sizes=sizes,
         most_ranks=most,
-        jobs=1 if job_size else usual_jobs if args.jobs is None else args.jobs,
+        jobs=_jobs(args, job_size),
         preload=tuple(args.preload),
         known_failures=args.known_failures,
         report=args.report,
@@ -80,12 +73,49 @@ def settings_from(args: argparse.Namespace, job_size: int | None = None, machine
     )
 
 
+def _world_sizes(requested: tuple[int, ...] | None, job_size: int | None) -> tuple[tuple[int, ...], int]:
+    """The sizes to run at, and the most ranks that any case may use."""
+    needed = max(requested or [2])
+    if job_size is not None and job_size < needed:
+        raise UsageError(f"the torchrun job has {job_size} ranks, and needs {needed}")
+    if requested:
+        return requested, max(requested)
+    if job_size is None:
+        return USUAL_WORLD_SIZES, LARGEST_NEEDED
+    smaller = [size for size in USUAL_WORLD_SIZES if size < job_size]
+    return (*smaller, job_size), job_size  # the job's own size too, or some machines would never take part
+
+
+def _seed(args: argparse.Namespace) -> int:
+    if args.seed is not None:
+        return args.seed
+    if args.profile == "deep":
+        return secrets.randbits(31)
+    return 0
+
+
+def _jobs(args: argparse.Namespace, job_size: int | None) -> int:
+    if job_size:
+        return 1
+    if args.jobs is not None:
+        return args.jobs
+    if args.device != "cpu":
+        return 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    return min(cores, _USUAL_JOBS)
+
+
 @contextlib.contextmanager
 def report_folder(arguments: list[str]) -> Iterator[None]:
-    """Before the options are validated: even a run that ends in bad usage must not leave an old certificate."""
+    """Lock and clear the report folder before the options are validated, so bad usage leaves no old certificate."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     add_report_argument(parser)
     report = parser.parse_known_args(arguments)[0].report
-    writes = (torchrun.job() or (0,))[0] == 0 and not {"-h", "--help"} & set(arguments)
-    with folder.taken(report) if writes else contextlib.nullcontext():
+    rank, _ = torchrun.job() or (0, None)
+    if rank > 0 or "-h" in arguments or "--help" in arguments:
+        yield
+        return
+    with folder.taken(report):
         yield

@@ -23,8 +23,10 @@ def _clauses(args: argparse.Namespace) -> int:
     clauses = catalogue.CLAUSES.values()
     if args.id:
         print(specification.explanation(catalogue.find(args.id)))
+    elif args.markdown:
+        print(specification.markdown(clauses))
     else:
-        print(specification.markdown(clauses) if args.markdown else specification.listing(clauses))
+        print(specification.listing(clauses))
     return 0
 
 
@@ -74,17 +76,23 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
     # Whatever PYTHONWARNINGS says: the warnings here are torch's and pytest's, and none is about the implementation.
     with streams.guarded() as output, warnings.catch_warnings(action="ignore"):
         code = _perform(arguments)
     # The exit code of a check is its verdict. Any other command has only its output to give.
-    return 3 if output.lost and code == 0 and arguments[:1] not in (["certify"], ["optimizer"]) else code
+    is_check = arguments[:1] in (["certify"], ["optimizer"])
+    if output.lost and code == 0 and not is_check:
+        return 3
+    return code
 
 
 def _perform(arguments: list[str]) -> int:
     try:
-        with certify.report_folder(arguments[1:]) if arguments[:1] == ["certify"] else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if arguments[:1] == ["certify"]:
+                stack.enter_context(certify.report_folder(arguments[1:]))
             args = _parser().parse_args(arguments)
             return args.run(args)
     except (UsageError, CannotRun) as error:

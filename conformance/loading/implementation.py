@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Mapping
@@ -29,17 +30,22 @@ CLAUSE_PREFIXES = {
     "trainer": "trainer",
 }
 ADAPTERS = ROOT / "conformance" / "adapters"
+_PUBLIC_NAMES = list(itertools.chain.from_iterable(PARTS.values()))
 
 
 def bundled() -> dict[str, str]:
     """Bundled name to module. `adapters/torch_dcp.py` is `torch-dcp`."""
-    stems = sorted(path.stem for path in ADAPTERS.glob("[a-z]*.py"))
-    return {"reference": "reference"} | {stem.replace("_", "-"): f"conformance.adapters.{stem}" for stem in stems}
+    modules = {"reference": "reference"}
+    for path in sorted(ADAPTERS.glob("[a-z]*.py"), key=lambda path: path.stem):
+        modules[path.stem.replace("_", "-")] = f"conformance.adapters.{path.stem}"
+    return modules
 
 
 def absolute(spec: str) -> str:
     """The same implementation, named so that it is found from any folder."""
-    return str(Path(spec).resolve()) if _is_path(spec) else spec
+    if _is_path(spec):
+        return str(Path(spec).resolve())
+    return spec
 
 
 @cache
@@ -68,6 +74,7 @@ def import_module(spec: str, folder: str = ".") -> ModuleType:
 
 
 def claimed_parts(module: ModuleType) -> list[str]:
+    """The parts for which the module defines all the names."""
     claimed = []
     for part, names in PARTS.items():
         lacking = [name for name in names if not hasattr(module, name)]
@@ -78,35 +85,44 @@ def claimed_parts(module: ModuleType) -> list[str]:
     if not claimed:
         wanted = "; ".join(", ".join(names) for names in PARTS.values())
         raise UsageError(f"it claims no part: define the names of at least one ({wanted})")
-    for name in (name for part in claimed for name in PARTS[part] if name != "functional_optim_map"):
-        if not callable(getattr(module, name)):
-            raise UsageError(f"its {name} is a {type(getattr(module, name)).__name__}, which cannot be called")
+    for part in claimed:
+        for name in PARTS[part]:
+            if name != "functional_optim_map" and not callable(getattr(module, name)):
+                raise UsageError(f"its {name} is a {type(getattr(module, name)).__name__}, which cannot be called")
     return claimed
 
 
 @cache
 def loaded(spec: str, folder: str) -> sources.SourceTracker:
-    """The first call must come before any check, since some register optimizers of their own."""
+    """Load the implementation, and return the tracker of its sources.
+
+    The first call must come before any check, since some checks register optimizers of their own in its map.
+    """
     preloading.require_success()
-    before, module = preloading.other_modules(), load(spec, folder)
-    public = [getattr(module, name, None) for names in PARTS.values() for name in names]
-    table = getattr(module, "functional_optim_map", None)
-    public += table.values() if isinstance(table, Mapping) else ()
-    return sources.SourceTracker(module, [inspect.getmodule(item) for item in public if item is not None], before)
+    unrelated_modules = preloading.other_modules()
+    module = load(spec, folder)
+    public_objects = [getattr(module, name, None) for name in _PUBLIC_NAMES]
+    optimizer_map = getattr(module, "functional_optim_map", None)
+    if isinstance(optimizer_map, Mapping):
+        public_objects += optimizer_map.values()
+    defining_modules = [inspect.getmodule(item) for item in public_objects if item is not None]
+    return sources.SourceTracker(module, defining_modules, unrelated_modules)
 
 
 def identify(spec: str, folder: str) -> dict[str, Any]:
-    """What a certificate records about an implementation, and the `sources` that a run must keep to."""
+    """What a certificate records about an implementation, and the `sources` that must not change during the run."""
     if spec == "reference":
-        _require_no_rival(folder)
-    traces, module = loaded(spec, folder), load(spec, folder)
-    parts, files = claimed_parts(module), traces.take_new()
+        _require_no_users_reference(folder)
+    tracker = loaded(spec, folder)
+    module = load(spec, folder)
+    parts = claimed_parts(module)
+    files = tracker.take_new()
     return {"path": module.__file__, "parts": parts, **sources.fingerprint(files), "sources": files}
 
 
-def _require_no_rival(folder: str) -> None:
-    """The bundled name wins, but not over what looks like the user's own implementation of that name."""
-    wanted = "|".join(name for names in PARTS.values() for name in names)
+def _require_no_users_reference(folder: str) -> None:
+    """`--impl reference` is ambiguous if the user has a module of that name that looks like an implementation."""
+    wanted = "|".join(_PUBLIC_NAMES)
     for spec in name_clashes.found("reference", [str(Path(folder).resolve())]):
         file = Path(spec.origin or "")
         if file.is_file() and re.search(rf"\b({wanted})\b|import \*", file.read_text(errors="replace")):
@@ -118,16 +134,29 @@ def _is_path(spec: str) -> bool:
 
 
 def _load_file(path: Path) -> ModuleType:
-    file = path / "__init__.py" if path.is_dir() else path
+    file = path
+    if path.is_dir():
+        file = path / "__init__.py"
     if not file.is_file() or file.suffix != ".py":
         raise UsageError(f"{file} is not a Python file that exists")
-    home = file.parent if file.name == "__init__.py" else file
-    sys.path.insert(0, str(home.parent))
-    # Its own name lets it be pickled and imported by its neighbours, but must not displace another module.
-    name = home.stem.replace(".", "_")
-    taken = name in sys.modules or ((found := importlib.util.find_spec(name)) and found.origin != str(file))
-    spec = importlib.util.spec_from_file_location(f"_certified_{name}" if taken else name, file)
+    module_path = file
+    if file.name == "__init__.py":
+        module_path = file.parent
+    sys.path.insert(0, str(module_path.parent))
+    # Under its own name it can be pickled, and imported by its neighbours. But it must not displace another module.
+    name = module_path.stem.replace(".", "_")
+    if _means_another_module(name, file):
+        name = f"_certified_{name}"
+    spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module
+
+
+def _means_another_module(name: str, file: Path) -> bool:
+    if name in sys.modules:
+        return True
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin != str(file)

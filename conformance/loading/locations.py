@@ -18,11 +18,14 @@ class _Finder:
         self.folders: dict[str, str] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [self.folders[name]]) if name in self.folders else None
+        if name not in self.folders:
+            return None
+        return PathFinder.find_spec(name, [self.folders[name]])
 
 
-_own, _callers = _Finder(), _Finder()
-_followed: list[str] = []
+_own = _Finder()  # for torchcert's packages
+_callers = _Finder()  # in a worker, for the modules that the calling process had loaded
+_followed: list[str] = []  # the path that `follow` was last given
 
 
 def use_own(*names: str) -> None:
@@ -39,9 +42,10 @@ def of_loaded_modules() -> dict[str, str]:
         if "." in name or not isinstance(file, str):
             continue
         path = Path(file).absolute()
-        home = path.parent if path.stem == "__init__" else path
-        if home.name.partition(".")[0] == name:
-            folders[name] = str(home.parent)
+        if path.stem == "__init__":
+            path = path.parent
+        if path.name.partition(".")[0] == name:
+            folders[name] = str(path.parent)
     return folders
 
 

@@ -1,6 +1,6 @@
-"""Refuses an import that means a user's package, and would get ours of the same name.
+"""Raises a `UsageError` if user code imports its own `reference`, say, and would get torchcert's package of that name.
 
-Workers have ours loaded, so no finder is ever asked for them. Each way of importing has to be watched instead.
+Workers have torchcert's packages loaded, so no finder is ever asked for them. Each way of importing is wrapped instead.
 """
 
 import builtins
@@ -34,7 +34,10 @@ def watch_imports() -> None:
         return statement(name, globals, locals, fromlist, level)
 
     def watched_by_name(name: str, package: str | None = None, level: int = 0) -> ModuleType:
-        _on_import(f"{package}.{name}" if level else name)
+        if level:
+            _on_import(f"{package}.{name}")
+        else:
+            _on_import(name)
         return by_name(name, package, level)
 
     def watched_find_spec(name: str, package: str | None = None) -> ModuleSpec | None:
@@ -46,7 +49,7 @@ def watch_imports() -> None:
 
 
 def require_none_imported() -> None:
-    """An implementation, or a check that expects a refusal, may have caught the error."""
+    """Raise the first clash again. The implementation, or a check that expects an exception, may have caught it."""
     if _refused:
         raise UsageError(_refused[0])
 
@@ -67,10 +70,12 @@ def require_unambiguous(name: str, members: Sequence[str] = (), folders: Sequenc
 
 
 def found(top: str, folders: Sequence[str] = ()) -> Iterator[ModuleSpec]:
-    """What goes by this name, on the path, in `folders` or as an editable install, and is no copy of ours."""
+    """The modules of this name other than torchcert's: on the path, in `folders`, or as an editable install."""
     specs = [PathFinder.find_spec(top, [str(entry)]) for entry in (*folders, *sys.path)]
-    finders = [finder for finder in sys.meta_path if finder is not PathFinder and hasattr(finder, "find_spec")]
-    for spec in (*specs, *(finder.find_spec(top, None) for finder in finders)):
+    for finder in list(sys.meta_path):
+        if finder is not PathFinder and hasattr(finder, "find_spec"):
+            specs.append(finder.find_spec(top, None))
+    for spec in specs:
         if spec is not None and not (spec.origin and _is_a_copy(Path(spec.origin), top)):
             yield spec
 
@@ -81,7 +86,10 @@ def _on_import(name: object, members: Sequence[str] = ()) -> None:
 
 
 def _asked_by_a_user(frame: FrameType | None) -> bool:
-    """The standard library imports for its caller. torch imports the modules of what it compiles, ours among them."""
+    """Whether the import comes from user code. Frames of the standard library count as their caller's.
+
+    torch does not count, since it imports the modules of what it compiles, torchcert's among them.
+    """
     while frame is not None and _package(frame.f_globals) in sys.stdlib_module_names:
         frame = frame.f_back
     return frame is None or not (_is_ours(frame.f_globals) or _package(frame.f_globals) == "torch")

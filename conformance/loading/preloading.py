@@ -14,13 +14,13 @@ from . import name_clashes, sources
 _MOST_SECONDS = 120  # a server that is still importing does not see its owner die
 
 _imported: set[str] = set()
-_refusals: list[str] = []
+_errors: list[str] = []
 
 
 def preload(names: Sequence[str]) -> None:
     """In a fork server. Its workers report what went wrong, since they can reach the user from any machine."""
     before = set(sys.modules)
-    usual = signal.signal(signal.SIGALRM, _too_slow)
+    previous_handler = signal.signal(signal.SIGALRM, _too_slow)
     for name in names:
         name_clashes.watch_imports()
         sources.watch_loading()
@@ -30,12 +30,14 @@ def preload(names: Sequence[str]) -> None:
             if sys.modules["torch"].cuda.is_initialized():
                 raise UsageError("it starts CUDA, which a forked worker cannot use")
         except BaseException as error:
-            cause = error if isinstance(error, UsageError) else traceback.format_exception_only(error)[-1].strip()
-            _refusals.append(f"--preload {name} failed: {cause}")
+            cause = traceback.format_exception_only(error)[-1].strip()
+            if isinstance(error, UsageError):
+                cause = str(error)
+            _errors.append(f"--preload {name} failed: {cause}")
             break
         finally:
             signal.alarm(0)
-    signal.signal(signal.SIGALRM, usual)
+    signal.signal(signal.SIGALRM, previous_handler)
     _imported.update(sys.modules.keys() - before)
 
 
@@ -44,8 +46,8 @@ def _too_slow(*_: object) -> NoReturn:
 
 
 def require_success() -> None:
-    if _refusals:
-        raise UsageError(_refusals[0])
+    if _errors:
+        raise UsageError(_errors[0])
 
 
 def other_modules() -> list[str]:

@@ -39,7 +39,7 @@ _compiled: set[tuple[Path, str]] = set()
 
 @cache
 def watch_loading() -> None:
-    """A user's file is compiled from the very bytes that are noted. A `.pyc` may be stale within one second."""
+    """From now on, compile users' files from the very bytes that are hashed. A `.pyc` misses an edit within a second."""
     cached_code = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -54,44 +54,59 @@ def watch_loading() -> None:
 
 
 class SourceTracker:
-    """In a worker: the files and packages of one implementation.
+    """In a worker: tracks the files and packages that one implementation loads.
 
-    `definers` are the modules that define its public names. `before` are those that were there before it was loaded.
+    `definers` are the modules that define its public names. `before` are the names of those that were loaded before it.
     """
 
     def __init__(self, module: ModuleType, definers: Iterable[ModuleType | None], before: Iterable[str]) -> None:
-        self._module, self._definers = module, [module, *definers]
-        used = [*self._definers, *(value for value in vars(module).values() if type(value) is ModuleType)]
-        self._not_its_own = set(before) - {one.__name__.partition(".")[0] for one in used if one}
+        self._module = module
+        self._definers = [module, *filter(None, definers)]
+        # A package that was loaded before it counts as its own only if it visibly uses that package.
+        imported = [value for value in vars(module).values() if type(value) is ModuleType]
+        self._unrelated = set(before)
+        for used in (*self._definers, *imported):
+            self._unrelated.discard(used.__name__.partition(".")[0])
         self._reported: set[Source] = set()
-        self._seen = (0, 0)
+        self._counts = (0, 0)  # of modules and of compiled files, at the last call of `take_new`
 
     def take_new(self) -> frozenset[LoadedCode]:
-        """What was loaded since the last call."""
-        if self._seen == (now := (len(sys.modules), len(_compiled))):
+        """The files that were loaded since the last call, and all the packages. Empty if nothing was loaded."""
+        counts = (len(sys.modules), len(_compiled))
+        if counts == self._counts:
             return frozenset()
-        self._seen, hashed = now, self._hashed()
+        self._counts = counts
+        hashed = self._files_to_hash()
         found = {Source(path, digest, path in hashed) for path, digest in list(_compiled)}
-        unread = hashed - {source.path for source in found | self._reported}
-        found |= {Source(path, _digest(path.read_bytes()), True) for path in unread if path.is_file()}
+        # Installed files do not go through `watch_loading`, so they are read here.
+        for path in hashed - {source.path for source in found | self._reported}:
+            if path.is_file():
+                found.add(Source(path, _digest(path.read_bytes()), hashed=True))
         found -= self._reported
         self._reported |= found
         return frozenset({*found, *self._packages()})
 
     def _packages(self) -> Iterator[Package]:
         for name, module in list(sys.modules.items()):
-            if "." not in name and name not in self._not_its_own and name not in sys.stdlib_module_names:
-                file = getattr(module, "__dict__", {}).get("__file__")
-                path = Path(file) if isinstance(file, str) else None  # a namespace package has none
-                yield Package(name, str(path.parents[path.stem == "__init__"]) if path and path.is_absolute() else "")
+            if "." in name or name in self._unrelated or name in sys.stdlib_module_names:
+                continue
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if not isinstance(file, str) or not Path(file).is_absolute():  # a namespace package has no file
+                yield Package(name, "")
+            elif Path(file).stem == "__init__":
+                yield Package(name, str(Path(file).parent.parent))
+            else:
+                yield Package(name, str(Path(file).parent))
 
-    def _hashed(self) -> set[Path]:
-        """The definers, and all that was loaded from beside or beneath the module."""
+    def _files_to_hash(self) -> set[Path]:
+        """Those of the definers, and all that was loaded from the module's package or from beside it."""
         files = [getattr(module, "__file__", None) for module in self._definers]
         if self._module.__file__ and not self._module.__name__.startswith("conformance."):
-            home, package = Path(self._module.__file__).parent, self._module.__name__.partition(".")[0]
+            home = Path(self._module.__file__).parent
+            package = self._module.__name__.partition(".")[0]
             for name, module in list(sys.modules.items()):
-                file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
+                file = getattr(module, "__dict__", {}).get("__file__")
+                top = name.partition(".")[0]
                 if isinstance(file, str) and (top == package or _is_beside(file, top, home)):
                     files.append(file)
         return {Path(file).absolute() for file in files if file}
@@ -103,24 +118,30 @@ def _is_beside(file: str, top: str, home: Path) -> bool:
 
 
 def _is_installed(path: Path) -> bool:
-    folders = (Path(sysconfig.get_path("stdlib")), *(ROOT / name for name in OWN_PACKAGES))
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(
-        path.is_relative_to(folder) for folder in folders
-    )
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return True
+    if path.is_relative_to(sysconfig.get_path("stdlib")):
+        return True
+    return any(path.is_relative_to(ROOT / name) for name in OWN_PACKAGES)
 
 
-def fingerprint(traces: Iterable[LoadedCode], all_here: bool = True) -> dict[str, str | int]:
+def fingerprint(loaded: Iterable[LoadedCode], all_here: bool = True) -> dict[str, str | int]:
     """The certificate's hash. Raises `CannotRun` unless every worker loaded what is on disk now.
 
     Without `all_here`, a file that does not exist may be another machine's.
     """
     digests: dict[Path, str] = {}
     contents: dict[Path, bytes] = {}
-    for source in sorted((trace for trace in traces if isinstance(trace, Source)), key=lambda source: source.path):
-        content = source.path.read_bytes() if source.path.is_file() else None
-        lost = content is None and source.hashed and all_here
-        first = digests.setdefault(source.path, source.digest if content is None else _digest(content))
-        if lost or first != source.digest:
+    files = [item for item in loaded if isinstance(item, Source)]
+    for source in sorted(files, key=lambda source: source.path):
+        content = None
+        if source.path.is_file():
+            content = source.path.read_bytes()
+            digests.setdefault(source.path, _digest(content))
+        else:
+            digests.setdefault(source.path, source.digest)  # then the workers must at least agree with each other
+        deleted = content is None and source.hashed and all_here
+        if deleted or digests[source.path] != source.digest:
             raise CannotRun(f"{source.path} changed during the run, so no one version of it was checked: run again")
         if source.hashed and content is not None:
             contents[source.path] = content

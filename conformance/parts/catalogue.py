@@ -13,7 +13,7 @@ from conformance.loading.implementation import CLAUSE_PREFIXES, PARTS
 
 
 def _register() -> None:
-    """This may be a user's process, with a `reference` of their own, and with torch's warnings turned into errors."""
+    """Import each part's clauses. The process may be a user's, with another `reference` or with warnings as errors."""
     locations.use_own("reference")
     with warnings.catch_warnings(action="ignore"):
         for package in CLAUSE_PREFIXES:
@@ -22,18 +22,15 @@ def _register() -> None:
 
 _register()
 
-CLAUSES: dict[str, Clause] = {
-    clause.id: clause
-    for clause in sorted(REGISTERED.values(), key=lambda clause: (list(PARTS).index(clause.part), clause.level))
-}
-
-
-_PLACES = {id: place for place, id in enumerate(CLAUSES)}
+# By part, then core before strict, and then in the order in which they are defined.
+_IN_ORDER = sorted(REGISTERED.values(), key=lambda clause: (list(PARTS).index(clause.part), clause.level))
+CLAUSES: dict[str, Clause] = {clause.id: clause for clause in _IN_ORDER}
+_POSITIONS = {id: position for position, id in enumerate(CLAUSES)}
 
 
 def strictness(id: str) -> int:
-    """Within a part: core before strict, and otherwise as they are written."""
-    return _PLACES[id]
+    """The position of a clause in `CLAUSES`. A clause may use the features of those that come before it."""
+    return _POSITIONS[id]
 
 
 def find(id: str) -> Clause:
@@ -45,10 +42,10 @@ def find(id: str) -> Clause:
 
 def select(parts: Iterable[str] = PARTS, level: str = "strict", only: Iterable[str] = ()) -> list[Clause]:
     """The clauses of these parts, up to this level, that match any of the globs."""
-    return [
-        clause
-        for clause in CLAUSES.values()
-        if clause.part in parts
-        and clause.level in ("core", level)
-        and any(fnmatchcase(clause.id, glob) for glob in only or ["*"])
-    ]
+    globs = list(only) or ["*"]
+    selected = []
+    for clause in CLAUSES.values():
+        matches = any(fnmatchcase(clause.id, glob) for glob in globs)
+        if matches and clause.part in parts and clause.level in ("core", level):
+            selected.append(clause)
+    return selected

@@ -12,7 +12,7 @@ _WARN, _ERROR = 1, 2  # torch's deterministic debug modes
 
 
 def request(device_type: str) -> None:
-    """An operator without a deterministic form only warns, since to use one is no fault."""
+    """Ask for deterministic kernels. An operator that has none only warns, since an implementation may use it."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.backends.cudnn.benchmark = False
     torch.backends.cuda.enable_cudnn_sdp(False)  # it has no deterministic form, and the other attentions have

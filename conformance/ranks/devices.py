@@ -11,23 +11,29 @@ from typing import Any
 
 from conformance.errors import CannotRun, UsageError
 
-from . import World
 from .launcher import Launcher, Placement
+from .world import World
 
 
 def settle(
     launcher: Launcher, wanted: Placement, ranks: int, one_machine: bool = True
 ) -> tuple[Placement, dict[str, Any]]:
-    """Survey the hardware, place `ranks` on it and see them connect. Returns what `place` does."""
+    """Check that the hardware can hold `ranks` ranks, and that they connect. Returns the same as `place`."""
     world = World(launcher, wanted)
-    placement, facts = place(wanted, world.survey() * ranks if one_machine else world.survey(range(ranks)))
-    probed = ranks if placement.shared else min(ranks, 2)  # the first two may have a card each
+    machines = world.survey() * ranks if one_machine else world.survey(range(ranks))
+    placement, facts = place(wanted, machines)
+    probed = min(ranks, 2)
+    if placement.shared:
+        probed = ranks  # the first two may have a card each, so they would show nothing about sharing
     return connectable(launcher, placement, probed, may_fall_back=not wanted.backend), facts
 
 
 def usable(launcher: Launcher, wanted: Placement, ranks: int) -> Placement:
-    """For local ranks outside `certify`, which on the CPU need no survey."""
-    return wanted if wanted.device == "cpu" else settle(launcher, wanted, ranks)[0]
+    """The placement for local ranks outside `certify`. On the CPU there is nothing to check."""
+    if wanted.device == "cpu":
+        return wanted
+    placement, _ = settle(launcher, wanted, ranks)
+    return placement
 
 
 def place(wanted: Placement, machines: list[dict[str, Any]]) -> tuple[Placement, dict[str, Any]]:
@@ -37,7 +43,10 @@ def place(wanted: Placement, machines: list[dict[str, Any]]) -> tuple[Placement,
     if wanted.backend and wanted.backend not in backends:
         raise UsageError(f"torch knows no backend {backend!r}, only {', '.join(backends)}")
     ranks_by_host = Counter(machine["host"] for machine in machines)
-    cards = {card["id"]: card for machine in machines for card in machine["cards"][: ranks_by_host[machine["host"]]]}
+    cards = {}  # those that the ranks will use, by id
+    for machine in machines:
+        for card in machine["cards"][: ranks_by_host[machine["host"]]]:
+            cards[card["id"]] = card
     shared = wanted.device != "cpu" and len(cards) < len(machines)
     if wanted.device != "cpu" and not all(machine["cards"] for machine in machines):
         raise CannotRun(f"torch {machines[0]['torch']} finds no {wanted.device} device")

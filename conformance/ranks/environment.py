@@ -7,7 +7,7 @@ _TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADD
 _WITHHELD = (
     *_TORCHRUN,
     *("GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_NAME", "ROLE_WORLD_SIZE"),
-    "PYTHONWARNINGS",  # a warning is no fault
+    "PYTHONWARNINGS",  # a warning never fails a check
     "PYTEST_CURRENT_TEST",  # it changes with each test, and would cost a new fork server each time
 )
 _IMPOSED = {
@@ -22,17 +22,28 @@ NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 def inherited() -> dict[str, str]:
     """What a fork server that was started now would get."""
-    names = (name for name in os.environ if name not in _WITHHELD and not name.startswith("TORCHELASTIC_"))
-    return {name: os.environ[name] for name in names} | _IMPOSED
+    variables = {}
+    for name, value in os.environ.items():
+        if name not in _WITHHELD and not name.startswith("TORCHELASTIC_"):
+            variables[name] = value
+    return variables | _IMPOSED
 
 
 def alike(one: dict[str, str], other: dict[str, str]) -> bool:
-    """Whether a fork server with the one can stand for the other. Importing torch fills in its cache's usual place."""
+    """Whether two environments are equal, but for a variable that importing torch sets."""
     return {name for name, _ in one.items() ^ other.items()} <= {"TORCHINDUCTOR_CACHE_DIR"}
 
 
 def of_rank(rank: int, machines: Sequence[int], master: tuple[str, int]) -> dict[str, str]:
-    """`machines` says where each rank of the world is."""
-    here = machines[rank]
-    values = (rank, machines[:rank].count(here), len(machines), machines.count(here), *master, here)
-    return dict(zip(_TORCHRUN, map(str, values), strict=True))
+    """torchrun's variables for one rank. `machines` has the machine of each rank in the world."""
+    machine = machines[rank]
+    address, port = master
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(machines[:rank].count(machine)),
+        "WORLD_SIZE": str(len(machines)),
+        "LOCAL_WORLD_SIZE": str(machines.count(machine)),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        "GROUP_RANK": str(machine),
+    }

@@ -34,8 +34,10 @@ def as_failure(error: BaseException) -> Failure:
     frames = _innermost_frames(error)
     origin = _origin(frames)
     lines = traceback.format_exception_only(error)
-    # A syntax error shows its place first, and its message last.
-    message, place = (lines[-1], lines[:-1]) if isinstance(error, SyntaxError) else (lines[0], [])
+    message = lines[0]
+    place = []
+    if isinstance(error, SyntaxError):  # it shows its place first, and its message last
+        *place, message = lines
     stack = [f"{frame.filename}:{frame.lineno} in {frame.name}\n  {frame.line}\n" for frame in frames]
     return Failure(
         "error",
@@ -83,11 +85,15 @@ def _cause(error: BaseException, text: str, origin: FrameSummary | None) -> Caus
         missing = _MISSING[type(error)].match(text)
         if missing:
             return Cause(f"{kind}: no {missing[1]}", causes.NOT_OFFERED)
-    harm = causes.NOT_OFFERED if isinstance(error, NotImplementedError) else causes.RAISES
+    harm = causes.RAISES
+    if isinstance(error, NotImplementedError):
+        harm = causes.NOT_OFFERED
     if origin is None:
         return Cause(kind, harm)
     words = _fixed_words(text, origin.line or "")
-    return Cause(f"{kind} in {origin.name}: {words}" if words else f"{kind} in {origin.name}", harm)
+    if words:
+        return Cause(f"{kind} in {origin.name}: {words}", harm)
+    return Cause(f"{kind} in {origin.name}", harm)
 
 
 def _fixed_words(text: str, source_line: str) -> str:
@@ -98,4 +104,6 @@ def _fixed_words(text: str, source_line: str) -> str:
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]} ..."
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    return f"{text[:_MOST_CHARACTERS]} ..."

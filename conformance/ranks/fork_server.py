@@ -60,7 +60,10 @@ def serve(folder: Path, listener: socket.socket) -> None:
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
     try:
-        while not stopping and sys.stdin not in (ready := select.select([listener, wakeup, sys.stdin], [], [])[0]):
+        while not stopping:
+            ready, _, _ = select.select([listener, wakeup, sys.stdin], [], [])
+            if sys.stdin in ready:  # the owner has closed it
+                break
             if wakeup in ready:
                 wakeup.recv(4096)
                 _reap(folder, workers)
@@ -76,7 +79,8 @@ def serve(folder: Path, listener: socket.socket) -> None:
 
 def _fork(folder: Path, connection: socket.socket, inherited: list[socket.socket]) -> int:
     server = os.getpid()
-    if pid := os.fork():
+    pid = os.fork()
+    if pid:
         return pid
     try:
         processes.die_with(server)

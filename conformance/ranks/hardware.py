@@ -30,7 +30,7 @@ def current_device() -> torch.device:
 
 
 def finish() -> None:
-    """Wait for the card. Its kernels run behind the program, so only then do their errors show."""
+    """Synchronize the accelerator, if there is one. Its kernels run asynchronously, so their errors show only then."""
     if _device.type != "cpu":
         torch.accelerator.synchronize(_device)
 
@@ -44,8 +44,10 @@ def survey(device_type: str) -> dict[str, Any]:
     if kind.index is not None:
         raise UsageError(f"--device takes a type, as {kind.type}: each rank picks its own card")
     accelerator = torch.accelerator.current_accelerator()
-    count = torch.accelerator.device_count() if accelerator and accelerator.type == kind.type else 0
-    cards = [_card(kind, index) for index in range(count)]
+    cards = []
+    if accelerator and accelerator.type == kind.type:
+        for index in range(torch.accelerator.device_count()):
+            cards.append(_card(kind, index))
     return {
         "host": socket.gethostname(),
         "cards": cards,
@@ -71,7 +73,10 @@ def host_store(address: str) -> int:
     """On rank 0: serve the store that MASTER_PORT stands for, as `init_process_group` would. Returns the port."""
     global _store
     family, _, _, _, (resolved, *_) = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
-    listener = socket.create_server((resolved if resolved in ("127.0.0.1", "::1") else "", 0), family=family)
+    interface = ""  # all of them, for the ranks of other machines
+    if resolved in ("127.0.0.1", "::1"):
+        interface = str(resolved)
+    listener = socket.create_server((interface, 0), family=family)
     port = listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}
     _store = dist.TCPStore(address, port, is_master=True, **options)
@@ -118,7 +123,7 @@ def _hide_cards() -> None:
 
 
 def keep_group() -> None:
-    """For code that may hold on to the process group, as training libraries do. Its workers are replaced instead."""
+    """Never re-create the process group in this worker. For code that may hold on to it, as training libraries do."""
     global _kept
     _kept = True
 

@@ -28,8 +28,8 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
-class Remains:
-    """What an ended worker left: how it ended, its last stack, and the tail of its output."""
+class WorkerExit:
+    """How a worker ended, its last stack, and the tail of its output."""
 
     status: str
     stack: str = ""
@@ -43,9 +43,9 @@ class Worker(Protocol):
         """Have the worker write down where it is, for `end` to return."""
 
     def pause(self, paused: bool) -> None:
-        """An idle process group still polls its sockets a hundred times a second."""
+        """Stop or continue the process. An idle process group still polls its sockets a hundred times a second."""
 
-    def end(self) -> Remains:
+    def end(self) -> WorkerExit:
         """Kill the worker and all that it started."""
 
 

@@ -21,7 +21,7 @@ from conformance.errors import CannotRun
 from conformance.loading import locations
 
 from . import environment
-from .launcher import Remains, Rendezvous
+from .launcher import Rendezvous, WorkerExit
 from .stopwatch import Stopwatch
 
 # Our own root is on the path only while our package is found. It may be site-packages, with another torch in it.
@@ -59,8 +59,10 @@ class LocalLauncher:
         (self.folder / "imports.json").write_text(json.dumps(self.imports | loaded))
         self._workers: WeakSet[LocalWorker] = WeakSet()
         self._owner = os.getpid()
-        eager = _HASH_SEEDS if first_rank is None else [_HASH_SEEDS[first_rank % 2]]
-        self._servers = [self._server(seed, lazy=seed not in eager) for seed in _HASH_SEEDS]
+        self._servers = []
+        for parity, seed in enumerate(_HASH_SEEDS):
+            lazy = first_rank is not None and first_rank % 2 != parity
+            self._servers.append(self._server(seed, lazy))
 
     def _server(self, seed: int, lazy: bool) -> subprocess.Popen[bytes]:
         with socket.socket(socket.AF_UNIX) as listener, (self.folder / "server.log").open("a") as log:
@@ -131,8 +133,11 @@ def _imports(modules: Sequence[str], preload: Sequence[str]) -> dict[str, list[s
 
 def shared_launcher(modules: Sequence[str] = (), preload: Sequence[str] = ()) -> LocalLauncher:
     """For the calls that a user's process makes. Another environment or import path takes a new one."""
-    variables, imports = environment.inherited(), _imports(modules, preload)
-    for launcher in [one for one in _shared if one.imports["own"] == imports["own"]]:
+    variables = environment.inherited()
+    imports = _imports(modules, preload)
+    for launcher in list(_shared):
+        if launcher.imports["own"] != imports["own"]:
+            continue
         # Folders that were added at the end of the path hide nothing that its servers have imported.
         same_start = imports | {"path": imports["path"][: len(launcher.imports["path"])]}
         if launcher.imports == same_start and environment.alike(launcher.environment, variables):
@@ -159,7 +164,9 @@ class LocalWorker:
         self._pid: int = self.connection.recv()
         if sys.platform == "linux":
             os.sched_setaffinity(self._pid, os.sched_getaffinity(0))  # as if this process had forked it
-        self._exit, self._stack, self._output = (folder / f"{self._pid}.{kind}" for kind in ("exit", "stack", "output"))
+        self._exit = folder / f"{self._pid}.exit"  # the fork server writes the exit code there
+        self._stack = folder / f"{self._pid}.stack"
+        self._output = folder / f"{self._pid}.output"
 
     def record_stack(self) -> None:
         self._signal(signal.SIGUSR1)
@@ -168,15 +175,16 @@ class LocalWorker:
     def pause(self, paused: bool) -> None:
         self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
-    def end(self) -> Remains:
+    def end(self) -> WorkerExit:
         self._signal(signal.SIGKILL)
         self.connection.close()
-        remains = Remains(
-            self._status() if self._await_exit(5) else "vanished", _head(self._stack), _tail(self._output)
-        )
+        status = "vanished"
+        if self._await_exit(5):
+            status = self._status()
+        ended = WorkerExit(status, _innermost_frames(self._stack), _tail(self._output))
         for file in (self._exit, self._stack, self._output):
             file.unlink(missing_ok=True)
-        return remains
+        return ended
 
     def _signal(self, number: int) -> None:
         if not self._exit.exists():
@@ -191,14 +199,20 @@ class LocalWorker:
 
     def _status(self) -> str:
         code = int(self._exit.read_text())
-        return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def _head(stack: Path) -> str:
-    """Innermost frames first, without those of the harness."""
-    lines = stack.read_text(errors="replace").splitlines() if stack.exists() else []
+def _innermost_frames(stack: Path) -> str:
+    """From faulthandler's dump, innermost first, without the frames of the worker's own loop."""
+    if not stack.exists():
+        return ""
     harness = (str(Path(__file__).parent), "threading.py", "<string>")
-    frames = [line for line in lines if line.startswith("  File") and not any(part in line for part in harness)]
+    frames = []
+    for line in stack.read_text(errors="replace").splitlines():
+        if line.startswith("  File") and not any(part in line for part in harness):
+            frames.append(line)
     return "\n".join(frames[:12])
 
 

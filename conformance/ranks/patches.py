@@ -19,7 +19,8 @@ from typing import Any
 from conformance.errors import UsageError
 from conformance.loading.locations import OWN_PACKAGES, ROOT
 
-from . import fork_server, run_on_ranks, sending
+from . import fork_server, sending
+from .world import run_on_ranks
 
 Place = tuple[str, ...]  # a module's name, and a path of attributes
 Outline = dict[Place, str]  # of modules: a text for each function, class and literal, which is equal if they are
@@ -34,7 +35,8 @@ _FIRST_ENVIRONMENT = dict(os.environ)
 
 def outline_of_own_modules() -> Outline:
     """In a worker: of the modules imported so far that are not Python's, not installed, and not ours."""
-    python, names = os.path.dirname(os.__file__), []
+    python = os.path.dirname(os.__file__)
+    names = []
     for name in list(sys.modules)[fork_server.preloaded :]:
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if not isinstance(file, str) or not file.endswith(".py") or "-packages/" in file or file.startswith(python):
@@ -45,14 +47,17 @@ def outline_of_own_modules() -> Outline:
 
 
 def find(fresh: Outline) -> list[Patch]:
-    """In the caller. `fresh` is a worker's outline."""
+    """In the caller: the values that it has replaced, pickled. `fresh` is a worker's outline of the same modules."""
     names = tuple(dict.fromkeys(place[0] for place in fresh))
     values = dict(_members_of_modules(names))
     own_state = _own_state(values)
-    changed = [place for place in values if place not in own_state and _differs(place, values[place], fresh)]
+    changed = []
+    for place, value in values.items():
+        if place not in own_state and _differs(place, value, fresh):
+            changed.append(place)
     if not changed:
         return []
-    control = _control(names, tuple(fresh.get(place) for place in changed))
+    control = _control(names, cache_key=tuple(map(fresh.get, changed)))
     patches = []
     for place in changed:
         if control.get(place) != fresh.get(place):
@@ -77,17 +82,19 @@ def _differs(place: Place, value: Any, fresh: Outline) -> bool:
 
 
 def _own_state(values: dict[Place, Any]) -> set[Place]:
-    """A private variable that the module itself rebinds is about this process, as a flag for "set up" is."""
+    """The private globals that a module's own functions rebind, such as a flag `_initialized`. Those are no patches."""
     found: set[Place] = set()
     for place, value in values.items():
-        for instruction in dis.get_instructions(value) if type(value) is FunctionType else ():
+        if type(value) is not FunctionType:
+            continue
+        for instruction in dis.get_instructions(value):
             if instruction.opname == "STORE_GLOBAL" and instruction.argval.startswith("_"):
                 found.add((place[0], instruction.argval))
     return found
 
 
 @lru_cache(maxsize=8)
-def _control(names: tuple[str, ...], occasion: object) -> Outline:
+def _control(names: tuple[str, ...], cache_key: object) -> Outline:
     """The outline in a worker with another hash seed, and with the environment that the caller had at first."""
     task = partial(_outline_after_import, names, _FIRST_ENVIRONMENT)
     return run_on_ranks(task, 1, restarted=True)[0]
@@ -122,21 +129,38 @@ def _members(owner: Any, place: Place) -> Iterator[tuple[Place, Any]]:
 
 
 def _text(value: Any, depth: int = 0) -> str:
+    """A text that is equal in two processes if the value is. `_OTHER` for what cannot be compared that way."""
     kind = type(value)
+    if kind is int:
+        return hex(value)  # Python refuses the decimal digits of a huge number
     if kind in _SCALARS:
-        return hex(value) if kind is int else repr(value)  # Python refuses the decimal digits of a huge number
+        return repr(value)
     if kind in (list, tuple, set, frozenset, dict):
-        if len(value) > _MOST_ITEMS or depth > _MOST_DEPTH:  # data, or a list that holds itself
-            return _OTHER
-        items = [_text(item, depth + 1) for item in (value.items() if kind is dict else value)]
-        ordered = sorted(items) if kind in (set, frozenset) else items
-        return _OTHER if _OTHER in items else f"{kind.__name__}({', '.join(ordered)})"
-    if kind in (staticmethod, classmethod, property):
-        return _text(value.fget if kind is property else value.__func__, depth + 1)
+        return _container_text(value, depth)
+    if kind is property:
+        return _text(value.fget, depth + 1)
+    if kind in (staticmethod, classmethod):
+        return _text(value.__func__, depth + 1)
     if kind is FunctionType:
         return f"{value.__module__}.{value.__qualname__}, {value.__code__.co_qualname}:{value.__code__.co_firstlineno}"
-    if isinstance(value, type | BuiltinFunctionType) or (
-        callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
-    ):
+    if isinstance(value, type | BuiltinFunctionType) or _is_decorated(value):
         return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
     return _OTHER
+
+
+def _container_text(container: Any, depth: int) -> str:
+    if len(container) > _MOST_ITEMS or depth > _MOST_DEPTH:  # data, or a list that holds itself
+        return _OTHER
+    kind = type(container)
+    if kind is dict:
+        container = container.items()
+    texts = [_text(item, depth + 1) for item in container]
+    if _OTHER in texts:
+        return _OTHER
+    if kind in (set, frozenset):
+        texts.sort()
+    return f"{kind.__name__}({', '.join(texts)})"
+
+
+def _is_decorated(value: Any) -> bool:
+    return callable(value) and "__wrapped__" in getattr(value, "__dict__", ())

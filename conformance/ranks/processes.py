@@ -1,4 +1,4 @@
-"""Keeps processes from outliving their run, whatever session or group they move to. It takes Linux."""
+"""Keeps processes from outliving their run, whatever session or group they move to. It works only on Linux."""
 
 import contextlib
 import ctypes
@@ -28,9 +28,12 @@ def adopt_orphans() -> None:
 
 
 def end_children(but: Container[int] = ()) -> None:
-    """After `adopt_orphans` that ends all of their descendants, since each round inherits the next generation."""
-    while doomed := [pid for pid in _children() if pid not in but]:
-        for pid in doomed:
+    """Kill this process's children. After `adopt_orphans` their children become its own, and are killed in turn."""
+    while True:
+        children = [pid for pid in _children() if pid not in but]
+        if not children:
+            return
+        for pid in children:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
 

@@ -23,8 +23,9 @@ def pickled(value: object) -> bytes:
                 return marshal.loads, (marshal.dumps(obj),)
             return super().reducer_override(obj)
 
+    file = io.BytesIO()
     try:
-        Pickler(file := io.BytesIO()).dump(value)
+        Pickler(file).dump(value)
     except Exception as error:
         raise UsageError(f"an argument cannot be sent to a worker ({error}): create it inside your function") from error
     return file.getvalue()

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from conformance.errors import CannotRun
 
-from .launcher import Remains, Rendezvous, Worker
+from .launcher import Rendezvous, Worker, WorkerExit
 from .local import LocalLauncher, LocalWorker
 from .stopwatch import SLICE_SECONDS, Stopwatch
 
@@ -47,15 +47,14 @@ def machine_ranks() -> int:
 
 
 def left_over() -> str:
-    """How torchrun's variables show that they belong to no running job, if there are any and they do."""
+    """If torchrun's variables are left over from a job that has ended, what shows it. Otherwise an empty string."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return ""
-    lacking = [name for name in _NUMBERS if not os.environ.get(name, "").isdecimal()]
-    if lacking := lacking + [name for name in _WORDS if name not in os.environ]:
-        return f"{lacking[0]} is missing or malformed"
-    if os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True" and not _listens(
-        _master()
-    ):  # it does before any rank starts
+    for name in (*_NUMBERS, *_WORDS):
+        if name not in os.environ or (name in _NUMBERS and not os.environ[name].isdecimal()):
+            return f"{name} is missing or malformed"
+    # torchrun's own store listens before any rank starts.
+    if os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True" and not _listens(_master()):
         return "nothing listens at MASTER_ADDR and MASTER_PORT"
     return ""
 
@@ -79,7 +78,7 @@ def _master() -> tuple[str, int]:
 
 
 def _joining(join: Callable[[], Result], seconds: float) -> Result:
-    """In a thread, because torch's store waits in C++, where neither a signal nor a deadline of ours reaches it."""
+    """Call `join` with a deadline. It runs in a thread, because torch's store waits in C++, where no signal reaches it."""
     result: Future[Result] = Future()
 
     def attempt() -> None:
@@ -119,11 +118,11 @@ class TorchrunLauncher:
             if ipaddress.ip_address(address).is_loopback and probe.getpeername()[0] not in ("127.0.0.1", "::1"):
                 address = ""  # this machine's own name leads to loopback, where the others cannot reach it
         self._listener = socket.create_server((address, 0), family=family, backlog=self._size)
-        self._store.set(
-            "listener", pickle.dumps(((address or _master()[0], self._listener.getsockname()[1]), self._key))
-        )
+        public_address = (address or _master()[0], self._listener.getsockname()[1])
+        self._store.set("listener", pickle.dumps((public_address, self._key)))
         while len(self._machines) < self._size:
-            if connection := self._accept():
+            connection = self._accept()
+            if connection is not None:
                 rank, machine = connection.recv()
                 self._agents[rank], self._machines[rank] = connection, machine
 
@@ -143,7 +142,8 @@ class TorchrunLauncher:
         with contextlib.suppress(OSError):
             agent.send(("start", restarted))
             while wait([self._listener, agent], JOIN_SECONDS) == [self._listener]:  # an agent only ever closes
-                if connection := self._accept():
+                connection = self._accept()
+                if connection is not None:
                     return _RemoteWorker(rank, connection)
         raise _lost(rank)
 
@@ -184,9 +184,9 @@ class _RemoteWorker:
         self._ask(_STACK)
 
     def pause(self, paused: bool) -> None:
-        """It has a machine's share to itself, so an idle one slows no other."""
+        """Do nothing. torchrun has given this rank its own share of a machine, so an idle worker slows no other."""
 
-    def end(self) -> Remains:
+    def end(self) -> WorkerExit:
         with contextlib.closing(self.connection):
             return self._ask(_END)
 
@@ -212,10 +212,12 @@ def serve(local: LocalLauncher, rank: int, seconds: float = JOIN_SECONDS) -> int
 
     with contextlib.suppress(OSError, EOFError), call() as leader:
         leader.send((rank, int(os.environ["GROUP_RANK"])))
-        while (message := leader.recv())[0] == "start":
-            worker = local.start(rank, restarted=message[1])
+        while True:
+            command, argument = leader.recv()
+            if command == "exit":
+                return argument
+            worker = local.start(rank, restarted=argument)
             threading.Thread(target=_relay, args=(worker, call()), daemon=True).start()
-        return message[1]
     return _LOST_EXIT_CODE
 
 
@@ -224,8 +226,8 @@ def _relay(worker: LocalWorker, leader: Connection) -> None:
         try:
             _pass_on(worker, leader)
         finally:
-            remains = worker.end()
-        leader.send((_END, remains))
+            ended = worker.end()
+        leader.send((_END, ended))
 
 
 def _pass_on(worker: LocalWorker, leader: Connection) -> None:
@@ -238,9 +240,11 @@ def _pass_on(worker: LocalWorker, leader: Connection) -> None:
             except (OSError, EOFError):
                 reply, sources = pickle.dumps(("died", None)), [leader]
             leader.send_bytes(reply)
-        elif (message := leader.recv_bytes()) == _END:
+            continue
+        message = leader.recv_bytes()
+        if message == _END:
             return
-        elif message == _STACK:
+        if message == _STACK:
             worker.record_stack()
             leader.send((_STACK, None))
         else:

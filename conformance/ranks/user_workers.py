@@ -10,8 +10,10 @@ from conformance import limits
 from conformance.errors import Failure, RankFailed, UsageError
 from conformance.loading.locations import ROOT
 
-from . import World, devices, patches, sending, shared_launcher
+from . import devices, patches, sending
 from .launcher import Placement
+from .local import shared_launcher
+from .world import World
 
 Held = TypeVar("Held")
 Result = TypeVar("Result")
@@ -65,7 +67,10 @@ class Workers(Generic[Held]):
 
 
 def describe(failure: Failure) -> str:
-    headline = failure.message if failure.kind in ("error", "mismatch") else f"{failure.kind}: {failure.message}"
+    """The failure for a user to read: its message and its stack, without torchcert's own frames."""
+    headline = failure.message
+    if failure.kind in ("hang", "crash"):
+        headline = f"{failure.kind}: {failure.message}"
     return f"{headline}\n{_OWN_FRAME.sub('', failure.details)}".rstrip()
 
 

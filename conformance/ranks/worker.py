@@ -69,10 +69,13 @@ def _watch(connection: Connection, sending: threading.Lock, running: threading.E
     while True:
         before = time.process_time()
         time.sleep(_PULSE_SECONDS)
-        resting = time.process_time() - before < _IDLE_SHARE * _PULSE_SECONDS
+        is_idle = time.process_time() - before < _IDLE_SHARE * _PULSE_SECONDS
         if os.fstat(output).st_size > _MOST_OUTPUT_BYTES:
             os.ftruncate(output, 0)
         with sending:
-            idle = idle + _PULSE_SECONDS if resting and running.is_set() else 0.0
+            if is_idle and running.is_set():
+                idle += _PULSE_SECONDS
+            else:
+                idle = 0.0
             if running.is_set():
                 connection.send(("idle", idle))

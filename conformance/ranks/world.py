@@ -12,7 +12,7 @@ from conformance import causes
 from conformance.errors import CannotRun, Failure, RankFailed
 
 from . import environment, sending
-from .launcher import Launcher, Placement, Remains, Worker
+from .launcher import Launcher, Placement, Worker, WorkerExit
 from .local import shared_launcher
 from .stopwatch import SLICE_SECONDS, Stopwatch
 
@@ -25,6 +25,7 @@ _TASKS_PER_WORKER = 2000  # then it is replaced, so that a leak in the implement
 
 
 def _hardware(name: str, *args: Any) -> Any:
+    """In a worker: call a function of `hardware.py`. It goes by name, so that the supervisor need not import torch."""
     return getattr(importlib.import_module("conformance.ranks.hardware"), name)(*args)
 
 
@@ -40,10 +41,10 @@ class World:
         self.launcher, self.placement = launcher, placement or Placement()
         self._restarted, self._grouped = restarted, grouped
         self._workers: dict[int, Worker] = {}
-        self._joined = False
-        self._raised = False
+        self._joined = False  # whether the workers' process group is usable
+        self._raised = False  # whether a task has failed since the accelerator was last seen to work
         self._tasks = 0
-        self._prepared = b""
+        self._prepared = b""  # the pickle of the `prepare` that these workers have run
 
     def run(
         self,
@@ -56,7 +57,8 @@ class World:
     ) -> list[Result]:
         """Each rank's result, or `RankFailed`.
 
-        `prepare` runs once in each worker, off the clock. With `idle_timeout`, ranks that all rest for so long hang.
+        `prepare` runs once in each worker, outside the timeout. With `idle_timeout`, it also counts as a hang if no
+        rank uses processor time for that long.
         """
         if self._tasks >= _TASKS_PER_WORKER:
             self.close()
@@ -103,6 +105,7 @@ class World:
             self._workers[rank] = self.launcher.start(rank, self._restarted)
 
     def _assemble(self, size: int, prepare: Callable[[], object] | None) -> None:
+        """Start workers, prepare them and join them in a process group, as far as that is not done already."""
         ranks = range(size)
         if len(self._workers) != size or not self._can_go_on():
             self._start(ranks)
@@ -110,15 +113,18 @@ class World:
             (port,) = self._set_up({0: partial(_hardware, "host_store", address)})
             place = partial(_hardware, "take_place", self.placement)
             self._set_up({rank: partial(place, environment.of_rank(rank, machines, (address, port))) for rank in ranks})
-        if prepare is not None and (task := pickle.dumps(prepare)) != self._prepared:
-            self._set_up(dict.fromkeys(ranks, prepare))
-            self._prepared = task
+        if prepare is not None:
+            task = pickle.dumps(prepare)
+            if task != self._prepared:
+                self._set_up(dict.fromkeys(ranks, prepare))
+                self._prepared = task
         if not self._joined and (size > 1 or self._grouped):
             join = partial(_hardware, "join", self.placement, self.launcher.rendezvous())
             self._set_up({rank: partial(join, rank, size) for rank in ranks})
         self._joined = True
 
     def _can_go_on(self) -> bool:
+        """Whether the present workers can take another task, after whatever the last one did."""
         if self.placement.device == "cpu":
             return self._joined or all(self._ask_all("can_rejoin"))
         if not self._joined:  # NCCL may block for ever in leaving a group
@@ -138,34 +144,53 @@ class World:
         return self._supervise({rank: pickle.dumps(function) for rank, function in functions.items()}, _SETUP_SECONDS)
 
     def _supervise(self, tasks: dict[int, bytes], timeout: float, idle_timeout: float | None = None) -> list[Any]:
+        """Send each rank its pickled task, and return the results, or raise what went wrong."""
         for rank, task in tasks.items():
             with contextlib.suppress(OSError):  # a dead worker is noticed when it does not answer
                 self._workers[rank].connection.send_bytes(task)
         replies, waited = self._collect(list(tasks), timeout, idle_timeout)
-        if len(replies) == len(tasks) and all(status == "returned" for status, _ in replies.values()):
-            return [replies[rank][1] for rank in tasks]
+
+        results = []
+        silent = []
+        dead = []
+        errors: dict[int, Failure | Exception] = {}
+        for rank in tasks:
+            status, payload = replies.get(rank, ("silent", None))
+            if status == "returned":
+                results.append(payload)
+            elif status == "silent":
+                silent.append(rank)
+            elif status == "died":
+                dead.append(rank)
+            else:  # "failed" comes with a `Failure`, and "raised" with one of torchcert's own exceptions
+                errors[rank] = payload
+        if len(results) == len(tasks):
+            return results
 
         self._raised = True
-        silent = [rank for rank in tasks if rank not in replies]
-        dead = [rank for rank, (status, _) in sorted(replies.items()) if status == "died"]
-        troubled = [(rank, what) for rank, (status, what) in sorted(replies.items()) if status in ("failed", "raised")]
-        if len(self._workers) > 1 and not all(getattr(what, "settled", False) for _, what in troubled):
-            self._joined = False  # collectives may be left half done
-        if not dead and not troubled:
-            for rank in silent:  # ending one rank wakes its peers, so all stacks are taken first
-                self._workers[rank].record_stack()
-            remains = self._end()
-            raise RankFailed(_hang({rank: remains[rank] for rank in silent}, waited, len(tasks)))
-        # Peers that finished may wait in the group's teardown for those that did not, so all of them go.
-        remains = self._end() if silent or dead else {}
         if dead:
-            left = remains[dead[0]]
-            raise RankFailed(Failure("crash", f"the process {left.status}", causes.CRASH, dead[0], _show(left)))
-        rank, trouble = min(troubled, key=lambda pair: getattr(pair[1], "moment", ()))
-        if isinstance(trouble, Exception):
-            raise trouble
-        trouble.rank = rank
-        raise RankFailed(trouble)
+            ended = self._end()[dead[0]]
+            raise RankFailed(Failure("crash", f"the process {ended.status}", causes.CRASH, dead[0], _show(ended)))
+        if errors:
+            raise self._after_errors(errors, all_answered=not silent)
+        for rank in silent:  # ending one rank wakes its peers, so all stacks are taken first
+            self._workers[rank].record_stack()
+        exits = self._end()
+        raise RankFailed(_hang({rank: exits[rank] for rank in silent}, waited, len(tasks)))
+
+    def _after_errors(self, errors: dict[int, Failure | Exception], all_answered: bool) -> Exception:
+        """Give up the process group or the workers where that is needed, and return the earliest error."""
+        for error in errors.values():
+            if len(self._workers) > 1 and not getattr(error, "settled", False):
+                self._joined = False  # collectives may be left half done
+        if not all_answered:
+            self._end()  # peers that finished could wait in the group's teardown for those that did not
+        rank = min(errors, key=lambda rank: getattr(errors[rank], "moment", ()))
+        earliest = errors[rank]
+        if isinstance(earliest, Exception):
+            return earliest
+        earliest.rank = rank
+        return RankFailed(earliest)
 
     def _collect(
         self, ranks: list[int], timeout: float, idle_timeout: float | None
@@ -175,8 +200,11 @@ class World:
         pending: dict[Any, int] = {self._workers[rank].connection: rank for rank in ranks}
         replies: dict[int, tuple[str, Any]] = {}
         idle = dict.fromkeys(ranks, 0.0)
-        while pending and (left := deadline - stopwatch.read()) > 0:
-            ready: list[Any] = wait(list(pending), min(left, SLICE_SECONDS))
+        while pending:
+            seconds_left = deadline - stopwatch.read()
+            if seconds_left <= 0:
+                break
+            ready: list[Any] = wait(list(pending), min(seconds_left, SLICE_SECONDS))
             for connection in ready:
                 rank = pending[connection]
                 try:
@@ -193,31 +221,44 @@ class World:
                 break
         return replies, stopwatch.read()
 
-    def _end(self) -> dict[int, Remains]:
+    def _end(self) -> dict[int, WorkerExit]:
         workers, self._workers = self._workers, {}
-        self._joined, self._raised, self._prepared, self._tasks = False, False, b"", 0
-        remains, lost = {}, None
+        self._joined = False
+        self._raised = False
+        self._prepared = b""
+        self._tasks = 0
+        exits = {}
+        lost = None
         for rank, worker in workers.items():
             try:
-                remains[rank] = worker.end()
+                exits[rank] = worker.end()
             except CannotRun as error:  # the others must end all the same
                 lost = error
         if lost:
             raise lost
-        return remains
+        return exits
 
 
-def _hang(remains: dict[int, Remains], waited: float, size: int) -> Failure:
-    # A rank outside torch.distributed is the likelier cause. The others only wait for it.
-    culprit = min(remains, key=lambda rank: "/torch/" in remains[rank].stack.partition("\n")[0])
-    who = f" from rank {', '.join(map(str, remains))} of {size}" if size > 1 else ""
-    order = sorted(remains, key=lambda rank: rank != culprit)
-    details = "\n".join(f"rank {rank}, innermost call first:\n{_show(remains[rank])}" for rank in order)
-    return Failure("hang", f"no answer{who} after {waited:.0f} s", causes.HANG, culprit, details)
+def _hang(exits: dict[int, WorkerExit], waited: float, size: int) -> Failure:
+    """`exits` are those of the ranks that did not answer."""
+    # A rank that stands outside torch is the likelier cause. The others only wait for it.
+    suspect = min(exits, key=lambda rank: "/torch/" in exits[rank].stack.partition("\n")[0])
+    who = ""
+    if size > 1:
+        who = f" from rank {', '.join(map(str, exits))} of {size}"
+    stacks = []
+    for rank in sorted(exits, key=lambda rank: rank != suspect):
+        stacks.append(f"rank {rank}, innermost call first:\n{_show(exits[rank])}")
+    return Failure("hang", f"no answer{who} after {waited:.0f} s", causes.HANG, suspect, "\n".join(stacks))
 
 
-def _show(remains: Remains) -> str:
-    return "\n".join(filter(None, [remains.stack, remains.output and f"its last output:\n{remains.output}"]))
+def _show(ended: WorkerExit) -> str:
+    parts = []
+    if ended.stack:
+        parts.append(ended.stack)
+    if ended.output:
+        parts.append(f"its last output:\n{ended.output}")
+    return "\n".join(parts)
 
 
 def _call(receive: Callable[[], Callable[[], Result]]) -> Result:

@@ -20,6 +20,7 @@ class Worlds:
         self._awake: tuple[int, bool] | None = None
 
     def of(self, size: int, restarted: bool = False) -> World:
+        """The world of this size. On the CPU, the one that was used before is paused."""
         key = (size, restarted)
         world = self._worlds.pop(key, None) or World(self.launcher, self._placement, restarted=restarted)
         if self._placement.shared and self._placement.device != "cpu":
@@ -44,9 +45,9 @@ class Worlds:
         return machine["cards"][0]["bytes"] // _BYTES_PER_WORKER
 
     def keep_up_to(self, size: int) -> None:
-        """Free the memory of all other workers."""
-        for key, world in self._worlds.items():
-            if key[0] > size or key[1]:
+        """End the workers of larger worlds and of restarted ones, to free their memory."""
+        for (world_size, restarted), world in self._worlds.items():
+            if world_size > size or restarted:
                 world.close()
 
     def close(self) -> None:
