@@ -1,8 +1,8 @@
 """Every workload and its targets. Builders go by name, so that only workers import torch."""
 
+import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from conformance.errors import UsageError
 
@@ -27,8 +27,10 @@ class Workload:
     @property
     def targets(self) -> dict[str, float | None]:
         """By figure id. Memory is a figure only where it has a target."""
-        memory = {} if self.memory_target is None else {f"{self.id}.memory": self.memory_target}
-        return {f"{self.id}.time": self.time_target, **memory}
+        targets = {f"{self.id}.time": self.time_target}
+        if self.memory_target is not None:
+            targets[f"{self.id}.memory"] = self.memory_target
+        return targets
 
 
 _NAMED = "named_optimizer"
@@ -58,8 +60,14 @@ WORKLOADS = (
 
 def select(globs: Sequence[str], slow: bool) -> list[Workload]:
     offered = [workload for workload in WORKLOADS if slow or not workload.slow]
-    for glob in globs:
-        if not any(fnmatchcase(workload.id, glob) for workload in offered):
-            ids = ", ".join(workload.id for workload in offered)
-            raise UsageError(f"--only {glob!r} matches none of {ids}{'' if slow else ' (--slow adds whole commands)'}")
-    return [workload for workload in offered if any(fnmatchcase(workload.id, glob) for glob in globs or ["*"])]
+    ids = [workload.id for workload in offered]
+    chosen = set()
+    for glob in globs or ["*"]:
+        matched = fnmatch.filter(ids, glob)
+        if not matched:
+            message = f"--only {glob!r} matches none of {', '.join(ids)}"
+            if not slow:
+                message += " (--slow adds whole commands)"
+            raise UsageError(message)
+        chosen.update(matched)
+    return [workload for workload in offered if workload.id in chosen]

@@ -43,7 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(workloads: list[Workload], settings: BenchSettings, found: workers.Survey, limits: dict[str, float]) -> int:
     hardware = workers.hardware(found)
     machine = ", ".join(found.cards) or f"{hardware['processor']}, {hardware['cores']} cores"
-    title = f"{Path(settings.impl).name} on {machine}, torch {found.torch}{' (tiny sizes)' if settings.tiny else ''}"
+    title = f"{Path(settings.impl).name} on {machine}, torch {found.torch}"
+    if settings.tiny:
+        title += " (tiny sizes)"
     print(f"{title}\nparts: {', '.join(found.parts)}\n\n{report.HEADING}", flush=True)
     figures: list[Figure] = []
     measurements, failed, not_run = {}, {}, {}
@@ -76,7 +78,11 @@ def _run(workloads: list[Workload], settings: BenchSettings, found: workers.Surv
     for kind, ids in outcome.items():
         if ids:
             print(f"{kind.replace('_', ' ')}: {', '.join(ids)}")
-    return FAILED if failed or outcome["over_limit"] else INCOMPLETE if not_run else PASSED
+    if failed or outcome["over_limit"]:
+        return FAILED
+    if not_run:
+        return INCOMPLETE
+    return PASSED
 
 
 def _plot(figures: list[Figure], title: str, path: Path) -> None:

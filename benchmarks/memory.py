@@ -52,5 +52,8 @@ class _Storages(_torch_private.TorchDispatchMode):
 
 
 def _storages_in(value: Any) -> set[torch.UntypedStorage]:
-    tensors = (leaf for leaf in _torch_private.tree_leaves(value) if isinstance(leaf, torch.Tensor))
-    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided}
+    storages = set()
+    for leaf in _torch_private.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            storages.add(leaf.untyped_storage())
+    return storages

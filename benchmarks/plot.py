@@ -13,8 +13,11 @@ _WITHIN, _OVER = "tab:blue", "tab:red"
 
 
 def save(figures: list[Figure], title: str, path: Path) -> None:
-    kinds = {kind: [figure for figure in figures if figure.id.endswith(kind)] for kind in ("time", "memory")}
-    panels = {kind: shown for kind, shown in kinds.items() if shown}
+    panels = {}
+    for kind in ("time", "memory"):
+        shown = [figure for figure in figures if figure.id.endswith(kind)]
+        if shown:
+            panels[kind] = shown
     canvas = matplotlib.figure.Figure(figsize=(9, 1.5 + 0.6 * len(panels) + 0.3 * len(figures)), layout="constrained")
     grid = canvas.subplots(len(panels), squeeze=False, height_ratios=[len(shown) + 1 for shown in panels.values()])
     for axes, (kind, shown) in zip(grid[:, 0], panels.items(), strict=True):
@@ -31,7 +34,8 @@ def save(figures: list[Figure], title: str, path: Path) -> None:
 
 def _draw(axes: Axes, kind: str, figures: list[Figure]) -> None:
     for row, figure in enumerate(figures):
-        ratio, colour = figure.ratio, _OVER if figure.exceeds(figure.target) else _WITHIN
+        ratio = figure.ratio
+        colour = _OVER if figure.exceeds(figure.target) else _WITHIN
         axes.plot([ratio.low, ratio.high], [row, row], color=colour)
         axes.plot(ratio.value, row, "o", color=colour, markersize=5)
         axes.text(1.01, row, f"{ratio.value:.3f}", color=colour, va="center", transform=axes.get_yaxis_transform())

@@ -17,20 +17,29 @@ def describe(workload: Workload, measured: Measurement) -> str:
     for name in (OWN, *ratios):
         label = workload.id if name == OWN else ""
         median = f"{statistics.median(measured.seconds[name]) * 1e3:,.2f} ms"
-        peak = f"{measured.peak_bytes[name] / 2**20:,.2f} MiB" if name in measured.peak_bytes else "-"
-        lines.append(f"{label:<22}{name:<16}{median:>13}{peak:>14}   {_ratio(ratios[name]) if name in ratios else ''}")
+        peak = "-"
+        if name in measured.peak_bytes:
+            peak = f"{measured.peak_bytes[name] / 2**20:,.2f} MiB"
+        line = f"{label:<22}{name:<16}{median:>13}{peak:>14}"
+        if name in ratios:
+            line += f"   {_ratio(ratios[name])}"
+        lines.append(line)
     if measured.facts:
         lines.append(" " * 22 + ", ".join(f"{key}: {value}" for key, value in measured.facts.items()))
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(lines)
 
 
 def summarise(figures: list[Figure]) -> str:
     lines = [f"{'figure':<27}{'against':<15}{'ratio':<28}target"]
     for figure in figures:
-        outcome = "missed" if figure.exceeds(figure.target) else "met"
-        target = "" if figure.target is None else f"{figure.target:<6g}{outcome}"
-        gate = f"  OVER THE LIMIT of {figure.limit:g}" if figure.exceeds(figure.limit) else ""
-        lines.append(f"{figure.id:<27}{figure.against:<15}{_ratio(figure.ratio):<28}{target}{gate}".rstrip())
+        line = f"{figure.id:<27}{figure.against:<15}{_ratio(figure.ratio):<28}"
+        if figure.exceeds(figure.target):
+            line += f"{figure.target:<6g}missed"
+        elif figure.target is not None:
+            line += f"{figure.target:<6g}met"
+        if figure.exceeds(figure.limit):
+            line += f"  OVER THE LIMIT of {figure.limit:g}"
+        lines.append(line.rstrip())
     return "\n".join(lines)
 
 
@@ -39,5 +48,6 @@ def as_data(measured: Measurement) -> dict[str, Any]:
 
 
 def _ratio(ratio: Ratio) -> str:
-    spread = "" if ratio.low == ratio.high else f" [{ratio.low:.3f}, {ratio.high:.3f}]"
-    return f"{ratio.value:.3f}{spread}"
+    if ratio.low == ratio.high:
+        return f"{ratio.value:.3f}"
+    return f"{ratio.value:.3f} [{ratio.low:.3f}, {ratio.high:.3f}]"

@@ -26,13 +26,19 @@ _OPTIONS = [
 
 def schedule(names: list[str], rounds: int) -> list[str]:
     """Each round takes the next order, and then its mirror image, so that no contender is always first."""
-    orders = [order for order in itertools.permutations(names) if order <= order[::-1]]
-    mirrored = itertools.cycle(side for order in orders for side in (order, order[::-1]))
-    return [name for order in itertools.islice(mirrored, rounds) for name in order]
+    orders = []
+    for order in itertools.permutations(names):
+        mirrored = order[::-1]
+        if order <= mirrored:
+            orders += [order, mirrored]
+    turns: list[str] = []
+    for number in range(rounds):
+        turns += orders[number % len(orders)]
+    return turns
 
 
 def time_in_turns(calls: dict[str, Call], rounds: int, before: Call, after: Call) -> dict[str, list[float]]:
-    """Seconds by name and round. `before` runs off the clock, and `after` on it."""
+    """Seconds by name and round. `after` is timed with each call, and `before` is not."""
     turns = _Turns(calls, rounds, before, after)
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     with mock.patch.dict(os.environ, kept, clear=True, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):

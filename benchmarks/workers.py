@@ -50,11 +50,13 @@ def run(workload: Workload, settings: BenchSettings, found: Survey) -> Measureme
     if settings.device != "cpu" and len(found.cards) < workload.world_size:
         raise CannotRun(f"it needs {workload.world_size} cards, and there is {len(found.cards)}")
     ranks = run_on_ranks(partial(_measure, workload, settings), workload.world_size, settings.device, settings.timeout)
-    seconds = {
-        name: [max(times) for times in zip(*(rank.seconds[name] for rank in ranks), strict=True)]
-        for name in sorted(ranks[0].seconds)
-    }
-    peaks = {name: max(rank.peak_bytes[name] for rank in ranks) for name in ranks[0].peak_bytes}
+    seconds = {}
+    for name in sorted(ranks[0].seconds):
+        by_rank = [rank.seconds[name] for rank in ranks]
+        seconds[name] = list(map(max, zip(*by_rank, strict=True)))
+    peaks = {}
+    for name in ranks[0].peak_bytes:
+        peaks[name] = max(rank.peak_bytes[name] for rank in ranks)
     return replace(ranks[0], seconds=seconds, peak_bytes=peaks)
 
 

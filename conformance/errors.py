@@ -95,7 +95,7 @@ def about_saved_state(applies: bool = True) -> Iterator[None]:
 
 
 def is_worded_assert(error: BaseException) -> bool:
-    """Whether this is an implementation's `assert` with a message. That counts as a refusal, and a bare one as a bug."""
+    """Whether this is an implementation's `assert` with a message, which counts as a refusal. A bare one is a bug."""
     return isinstance(error, AssertionError) and not isinstance(error, Mismatch) and bool(str(error).strip())
 
 

@@ -1,145 +1,214 @@
-"""Chooses cases until every combination that is due in a clause stands in one of them.
+"""Builds cases until every combination that is due in a clause occurs in one of them: a greedy covering array.
 
-What counts is the finished case, and not the row that it was built from. So a feature that got lost is chosen again.
+Coverage is read from the finished case, and not from the row that it was built from. So a value that got lost in
+building is chosen again.
+
+Every draw from `Cover.rng` decides the cases that follow. Adding, dropping or moving one changes the clause's digest.
 """
 
 import dataclasses
 import itertools
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
-from conformance.clauses.case import Case, Operation
+from conformance.clauses.case import Case, Operation, possible
 from conformance.clauses.ownership import owners
 from conformance.parts.catalogue import strictness
 
 from .design import Row
-from .table import Choice, Combination, Table
+from .table import Choice, Combination, Item, Table, features_of, uncovered
+
+T = TypeVar("T")
 
 _TRIES = 60  # for a combination that its cases keep losing. Then it is given up, and shows as missing
-_MOST_TRIED, _MOST_TAKEN = 300, 14  # of the open combinations, for one case
+_FULL_TRIES = 3  # after these, few other features are added, since they may be what is in its way
+# How many of the uncovered combinations are considered for one case, and how many are added to it.
+_MOST_CONSIDERED = 300
+_MOST_ADDED = 14
 
 
 class Cover:
+    """Generates the cases of one clause from one table. `density` is the chance that a free feature is switched on."""
+
     def __init__(self, table: Table, clause_id: str, seed: int) -> None:
-        self.table, self.clause_id, self.place = table, clause_id, strictness(clause_id)
-        self.details = random.Random(f"{seed} {clause_id} {table.names}")
+        self.table = table
+        self.clause_id = clause_id
+        self.position = strictness(clause_id)
+        self.rng = random.Random(f"{seed} {clause_id} {table.names}")
         self.due = table.due(clause_id)
+        # Of the last case that `case_with` returned.
         self.last_choice: Choice = []
         self._last_bits = 0
 
     def cases(self) -> Iterator[Case]:
-        """Each value of the clause's own alone, and then in company."""
-        pending = self.details.sample(self.due, len(self.due))
-        for combination in [one for one in self.due if len(one.items) == 1 and not one.order]:
-            if case := self.case_with(combination, density=0):
-                pending = self._left(pending)
+        """A case for each of the clause's own values alone, and then mixed cases until all is covered."""
+        pending = self._shuffled(self.due)
+        for combination in self.due:
+            if len(combination.items) != 1 or combination.order:
+                continue
+            case = self.case_with(combination, density=0)
+            if case is not None:
+                pending = uncovered(pending, self._last_bits)
                 yield case
-        yield from self._covering(pending)
+        yield from self._cover(pending)
 
     def again_with(self, anchor: Row) -> Iterator[Case]:
-        """Beyond what is due: the pairs of the base's features once more, each beside the `anchor`."""
-        table, plain = self.table, [0] * len(self.table.names)
-        items = tuple(table.item(*pair) for pair in anchor.items())
-        pairs = (one for id in table.design.base for one in table.due(id) if len(one.items) == 2 and not one.order)
-        anchored = (table.combination(one.items + items) for one in pairs)
-        pending = [one for one in anchored if table.extend(plain, (), one.items, self.place)]
-        return self._covering(self.details.sample(pending, len(pending)), tries=4)
-
-    def _covering(self, pending: list[Combination], tries: int = _TRIES) -> Iterator[Case]:
-        # Those with the most values first, since each of these needs a case of its own.
-        pending.sort(key=lambda one: -sum(len(self.table.features[at].values) for at, _ in one.items))
-        while pending:
-            case = self.case_with(pending[0], self.table.design.density, pending, tries)
-            pending = self._left(pending) if case else pending[1:]
-            if case:
-                yield case
+        """Beyond what is due: cover the pairs of the base's features once more, each with the values of `anchor`."""
+        table = self.table
+        anchor_items = tuple(itertools.starmap(table.item, anchor.items()))
+        pending = []
+        for base_id in table.design.base:
+            for pair in table.due(base_id):
+                if len(pair.items) != 2 or pair.order:
+                    continue
+                anchored = table.combination(pair.items + anchor_items)
+                if table.extend(table.plain_choice(), (), anchored.items, self.position):
+                    pending.append(anchored)
+        return self._cover(self._shuffled(pending), tries=4)
 
     def at_random(self, density: float) -> Case | None:
-        cheap = (one for one in self.details.choices(self.due, k=9) if self.table.costly.isdisjoint(one.items))
-        return self.case_with(next(cheap, self.due[0]), density)
+        """A case around a random combination that has no costly value."""
+        for combination in self.rng.choices(self.due, k=9):
+            if self.table.costly.isdisjoint(combination.items):
+                return self.case_with(combination, density)
+        return self.case_with(self.due[0], density)
 
     def case_with(
-        self, first: Combination, density: float, pending: Sequence[Combination] = (), tries: int = _TRIES
+        self, wanted: Combination, density: float, pending: Sequence[Combination] = (), tries: int = _TRIES
     ) -> Case | None:
+        """A case of this clause that has `wanted`, and as many of `pending` as fit. None if no try gives one."""
         for attempt in range(tries):
-            crowded = attempt < 3  # the company may be what is in its way
-            choice = self._choose(first, pending if crowded else (), density if crowded else min(density, 0.05))
-            case = self._build(self.table.row(choice, self.details), first.order)
-            if (bits := self.table.bits(case)) & first.bits == first.bits and self.is_own(case):
-                self.last_choice, self._last_bits = choice, bits
+            if attempt < _FULL_TRIES:
+                choice = self._choose(wanted, pending, density)
+            else:
+                choice = self._choose(wanted, (), min(density, 0.05))
+            case = self._build(self.table.row(choice, self.rng), wanted.order)
+            bits = self.table.bits(case)
+            if bits & wanted.bits == wanted.bits and self.is_own(case):
+                self.last_choice = choice
+                self._last_bits = bits
                 return case
         return None
 
     def is_own(self, case: Case) -> bool:
-        """Whether the clause is the strictest owner in the case. The first of a design needs no feature."""
-        return max([self.table.first_place, *map(strictness, owners(case))]) == self.place
+        """Whether this clause is the case's strictest owner. A case with no feature is the design's first clause's."""
+        return max([self.table.first_position, *map(strictness, owners(case))]) == self.position
 
-    def _left(self, pending: list[Combination]) -> list[Combination]:
-        """Those that the last case lacks."""
-        found = self._last_bits
-        return [one for one in pending if one.bits & found != one.bits]
+    def _cover(self, pending: list[Combination], tries: int = _TRIES) -> Iterator[Case]:
+        # Features with many values come first, since each of their values needs a case of its own.
+        pending.sort(key=self._number_of_values, reverse=True)
+        while pending:
+            case = self.case_with(pending[0], self.table.design.density, pending, tries)
+            if case is None:
+                pending = pending[1:]
+            else:
+                pending = uncovered(pending, self._last_bits)
+                yield case
 
-    def _choose(self, first: Combination, pending: Sequence[Combination], density: float) -> Choice:
-        table, details = self.table, self.details
-        choice = table.extend([0] * len(table.names), (), first.items, self.place, details)
+    def _number_of_values(self, combination: Combination) -> int:
+        return sum(len(self.table.features[feature].values) for feature, _ in combination.items)
+
+    def _shuffled(self, items: list[T]) -> list[T]:
+        return self.rng.sample(items, len(items))
+
+    def _choose(self, wanted: Combination, pending: Sequence[Combination], density: float) -> Choice:
+        """Choose a value for every feature: those of `wanted`, then of other pending combinations, then at random."""
+        table = self.table
+        choice = table.extend(table.plain_choice(), (), wanted.items, self.position, self.rng)
         assert choice is not None
-        fixed, taken = {at for at, _ in first.items}, 0
+        fixed = features_of(wanted.items)
+        costly = table.costly.intersection(wanted.items)
 
-        def take(items: Sequence[tuple[int, int]]) -> bool:
-            if found := table.extend(choice, fixed, items, self.place, details):
-                choice[:] = found
-                fixed.update(at for at, _ in items)
-            return bool(found)
-
-        fitting = (one for one in pending if all(at not in fixed or choice[at] == index for at, index in one.items))
-        costly = table.costly.intersection(first.items)
-        fitting = (one for one in fitting if table.costly.intersection(one.items) == costly)
-        for combination in itertools.islice(fitting, _MOST_TRIED):
-            taken += any(at not in fixed for at, _ in combination.items) and take(combination.items)
-            if taken == _MOST_TAKEN:
+        considered = 0
+        added = 0
+        for combination in pending:
+            if _contradicts(combination.items, choice, fixed) or table.costly.intersection(combination.items) != costly:
+                continue
+            considered += 1
+            is_new = not fixed.issuperset(features_of(combination.items))
+            if is_new and self._try_to_add(combination.items, choice, fixed):
+                added += 1
+            if considered == _MOST_CONSIDERED or added == _MOST_ADDED:
                 break
-        for at in details.sample(table.drawn, len(table.drawn)):
-            chance = density * (2 if table.places[at] in (self.place, table.first_place) else 1) / (3 if costly else 1)
-            cheap = len(table.features[at].values) - table.features[at].costly
-            if at not in fixed and table.places[at] <= self.place and cheap > 1 and details.random() < chance:
-                take([(at, details.randrange(1, cheap))])
+
+        for feature in self._shuffled(table.drawn):
+            position = table.positions[feature]
+            cheap_values = len(table.features[feature].values) - table.features[feature].costly
+            if feature in fixed or position > self.position or cheap_values <= 1:
+                continue
+            chance = density
+            if position in (self.position, table.first_position):
+                chance *= 2
+            if costly:
+                chance /= 3
+            if self.rng.random() < chance:
+                self._try_to_add([(feature, self.rng.randrange(1, cheap_values))], choice, fixed)
         return choice
 
+    def _try_to_add(self, items: Sequence[Item], choice: Choice, fixed: set[int]) -> bool:
+        """If the constraints allow the items, put them into `choice` and their features into `fixed`."""
+        extended = self.table.extend(choice, fixed, items, self.position, self.rng)
+        if extended is None:
+            return False
+        choice[:] = extended
+        fixed.update(features_of(items))
+        return True
+
     def _build(self, row: Row, order: tuple[str, ...]) -> Case:
+        """The case for a row. `order` names two kinds of operation that must come in that order, or is empty."""
         design = self.table.design
-        case = design.build(row, self.details)
-        if design.operations:
-            kinds = [kind for kind in design.operations if row[kind.__name__]]
-            kinds += [kind for kind in kinds if order == (kind.__name__,) * 2]
-            ops = [design.operation(kind, row, self.details) for kind in self.details.sample(kinds, len(kinds))]
-            ops = self._sequence(case, ops, order)
-            # All of it once more, so that each operation also comes between two of another.
-            case = dataclasses.replace(case, ops=ops * (1 + (len(ops) < 9 and self.details.random() < 0.3)))  # type: ignore[call-arg]
-        return case.effective()
+        case: Any = design.build(row, self.rng)
+        if not design.operations:
+            return case.effective()
+
+        kinds = [kind for kind in design.operations if row[kind.__name__]]
+        for kind in list(kinds):
+            if order == (kind.__name__, kind.__name__):
+                kinds.append(kind)
+        ops = [design.operation(kind, row, self.rng) for kind in self._shuffled(kinds)]
+        ops = self._sequence(case, ops, order)
+        if len(ops) < 9 and self.rng.random() < 0.3:
+            ops = ops + ops  # so that each operation also comes between two of another
+        return dataclasses.replace(case, ops=ops).effective()
 
     def _sequence(self, case: Case, ops: list[Operation], order: tuple[str, ...]) -> list[Operation]:
-        """Next comes the first operation that the state allows. If there is none, the filler may bring one about."""
-        filler, state, found = self.table.design.filler, case.start(), []
+        """Put the operations in an order in which they can run. One that never becomes possible is dropped.
+
+        The design's filler, such as a training step, goes before an operation that is not possible yet, at random
+        between others, and at the end.
+        """
         ops.sort(key=lambda op: op.phase(case))
         if len(set(order)) == 2:
-            first, second = ([type(op).__name__ for op in ops].index(name) for name in order)
-            ops.insert(min(first, second), ops.pop(first))
+            names = [type(op).__name__ for op in ops]
+            first, second = map(names.index, order)
+            if first > second:
+                ops.insert(second, ops.pop(first))
 
-        def append(op: Operation) -> None:
-            if op.possible(state):
-                op.advance(state)
-                found.append(op)
-
+        filler = self.table.design.filler
+        state = case.start()
+        sequence: list[Operation] = []
         while ops:
-            if filler and (not ops[0].possible(state) or (ops[0].phase(case) >= 0 and self._rests(ops, case))):
-                append(filler())
-            ready = next(
-                (op for op in ops if op.possible(state) and op.phase(case) <= max(0, ops[0].phase(case))), None
-            )
-            append(ops.pop(ops.index(ready) if ready else 0))
+            if filler and (not ops[0].possible(state) or self._draws_a_filler(ops, case)):
+                sequence += possible([filler()], state)
+            sequence += possible([ops.pop(_index_of_next(ops, case, state))], state)
         if filler:
-            append(filler())
-        return found
+            sequence += possible([filler()], state)
+        return sequence
 
-    def _rests(self, ops: list[Operation], case: Case) -> bool:
-        return all(op.phase(case) >= 0 for op in ops) and self.details.random() < 0.3
+    def _draws_a_filler(self, ops: list[Operation], case: Case) -> bool:
+        """Never while an operation that must come early is still waiting."""
+        return all(op.phase(case) >= 0 for op in ops) and self.rng.random() < 0.3
+
+
+def _contradicts(items: Sequence[Item], choice: Choice, fixed: set[int]) -> bool:
+    return any(feature in fixed and choice[feature] != value for feature, value in items)
+
+
+def _index_of_next(ops: list[Operation], case: Case, state: Any) -> int:
+    """The first operation that is possible now, or 0 if none is. One that ends a case does not jump the queue."""
+    last_phase = max(0, ops[0].phase(case))
+    for index, op in enumerate(ops):
+        if op.possible(state) and op.phase(case) <= last_phase:
+            return index
+    return 0

@@ -17,7 +17,7 @@ _SIMPLE = {bool, int, float, str, tuple, type(None)}
 
 
 class Among:
-    """Values that count as one in the cover. Constraints must treat them alike, and see the first."""
+    """Values that count as one for coverage: a case takes any of them. Constraints see the first for all."""
 
     def __init__(self, *members: Any) -> None:
         self.members = members
@@ -25,11 +25,13 @@ class Among:
 
 @dataclass(frozen=True)
 class Feature:
-    """The first value is the plain one. It stands for the feature's absence, but in the design's first clause
-    only if it is empty, zero or false.
+    """The values that a feature takes in generated cases.
 
-    `owner` and `path` are needed only where the feature is not an owned field of its name. The last `costly` values
-    are slow, or hide what others do. They are in no more cases than the cover needs, and in little company.
+    The first is the plain value, which stands for the feature's absence and need not be covered. In the design's first
+    clause it does need to be, unless it is empty, zero or false.
+
+    `owner` and `path` are needed only where the feature is not an owned field of the same name. The last `costly`
+    values are slow, or hide what others do, so they get only the cases that coverage needs, with few other features.
     """
 
     values: Sequence[Any]
@@ -40,6 +42,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class Rule:
+    """A constraint: `holds` gets the values of the features in `names`, and says whether they go together."""
+
     names: tuple[str, ...]
     holds: Callable[..., object]
 
@@ -51,11 +55,13 @@ def as_rule(constraint: Rule | Callable[..., object]) -> Rule:
 
 
 def requires(name: str, *any_of: str) -> Rule:
+    """If `name` is present, so is at least one of `any_of`."""
     return Rule((name, *any_of), lambda present, *others: not present or any(others))
 
 
 def excludes(name: str, *others: str, when: Callable[[Any], object] = bool) -> list[Rule]:
-    return [Rule((name, other), lambda one, two: not (two and when(one))) for other in others]
+    """If `when(value of name)` is true, none of `others` is present."""
+    return [Rule((name, other), lambda value, other_value: not (other_value and when(value))) for other in others]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,47 +90,76 @@ class Design:
     fixed: Row = field(default_factory=dict)  # the fields that tell its cases from those of another design
 
     def holds(self, case: Case) -> bool:
+        """Whether a case is one of this design's."""
         return type(case) is self.kinds[0] and all(getattr(case, name) == value for name, value in self.fixed.items())
 
     def declared(self) -> dict[str, Feature]:
-        """All features, each with its owner and path."""
-        kinds = (*self.kinds, *self.operations)
-        owners = {name_of(kind, one.name): one.metadata.get("owner") for kind in kinds for one in _fields(kind)}
-        found = {kind.__name__: Feature((False, True), kind.owner or self.base[0]) for kind in self.operations}
-        for name, given in self.features.items():
-            found[name] = given if isinstance(given, Feature) else Feature(given)
-        for name, one in found.items():
-            owner = one.owner or owners.get(one.path or name) or self.base[0]
+        """All features, the operations first, each with its owner and path filled in."""
+        owners_by_path = {}
+        for kind in (*self.kinds, *self.operations):
+            for declared_field in _fields(kind):
+                owners_by_path[name_of(kind, declared_field.name)] = declared_field.metadata.get("owner")
+
+        found = {}
+        for operation in self.operations:
+            found[operation.__name__] = Feature((False, True), operation.owner or self.base[0])
+        for name in self.features:
+            found[name] = self._feature(name)
+        for name, feature in found.items():
+            path = feature.path or name
+            owner = feature.owner or owners_by_path.get(path) or self.base[0]
             assert isinstance(owner, str), f"{name} needs an owner, as that of its field varies"
-            found[name] = dataclasses.replace(one, owner=owner, path=one.path or name)
+            found[name] = dataclasses.replace(feature, owner=owner, path=path)
         return found
 
-    def rules(self) -> list[Rule]:
-        known = self.declared().keys()
-        rules = [rule for rule in map(as_rule, self.constraints) if known >= set(rule.names)]
-        return rules + [self._within(kind, name) for kind in self.operations for name in self.fields_of(kind)]
+    def _feature(self, name: str) -> Feature:
+        """A bare list of values is short for a `Feature`."""
+        feature = self.features[name]
+        if isinstance(feature, Feature):
+            return feature
+        return Feature(feature)
 
-    def _within(self, kind: type, name: str) -> Rule:
+    def rules(self) -> list[Rule]:
+        """The constraints that apply to this design, and one for each field of an operation."""
+        known = self.declared().keys()
+        rules = []
+        for rule in map(as_rule, self.constraints):
+            if known >= set(rule.names):
+                rules.append(rule)
+        for kind in self.operations:
+            for name in self.fields_of(kind):
+                rules.append(self._needs_its_operation(kind, name))
+        return rules
+
+    def _needs_its_operation(self, kind: type, name: str) -> Rule:
         return Rule((name, kind.__name__), lambda value, present: present or value is self.plain(name))
 
     def fields_of(self, kind: type) -> list[str]:
+        """The names of the features that are fields of this kind of operation."""
         return self._of_operations[kind]
 
     @cached_property
     def _of_operations(self) -> dict[type, list[str]]:
-        return {kind: [n for n in self.features if n.startswith(f"{kind.__name__}_")] for kind in self.operations}
+        names: dict[type, list[str]] = {}
+        for kind in self.operations:
+            names[kind] = [name for name in self.features if name.startswith(f"{kind.__name__}_")]
+        return names
 
     def operation(self, kind: Any, row: Row, details: random.Random) -> Operation:
-        indices = {one.name: details.randrange(12) for one in _fields(kind) if one.metadata.get("index")}
-        paths = {name: getattr(self.features[name], "path", "") or name for name in self.fields_of(kind)}
-        present = {
-            path: row[name] for name, path in paths.items() if row[name] is not None and row[name] != self.plain(name)
-        }
-        return kind(**indices, **given(present, kind.__name__))
+        """Build an operation with the row's values. Its `index()` fields are drawn from `details`."""
+        indices = {}
+        for declared_field in _fields(kind):
+            if declared_field.metadata.get("index"):
+                indices[declared_field.name] = details.randrange(12)
+        values_by_path = {}
+        for name in self.fields_of(kind):
+            if row[name] is not None and row[name] != self.plain(name):
+                values_by_path[self._feature(name).path or name] = row[name]
+        return kind(**indices, **given(values_by_path, kind.__name__))
 
     def plain(self, name: str) -> Any:
-        feature = self.features[name]
-        return (feature.values if isinstance(feature, Feature) else feature)[0]
+        """The value that stands for a feature's absence."""
+        return self._feature(name).values[0]
 
     def facts(self, case: Case) -> list[tuple[str, Any]]:
         """What a finished case holds, by the path of each field."""
@@ -132,14 +167,18 @@ class Design:
 
 
 def given(row: Row, prefix: str) -> Row:
-    """The values under a prefix that are present, by the rest of their names."""
+    """The values under a prefix that are not None: `given({"options_lr": 0.1}, "options")` is `{"lr": 0.1}`."""
     start = f"{prefix}_"
-    return {name[len(start) :]: value for name, value in row.items() if value is not None and name.startswith(start)}
+    values = {}
+    for name, value in row.items():
+        if value is not None and name.startswith(start):
+            values[name.removeprefix(start)] = value
+    return values
 
 
 def fields(row: Row, kind: type) -> Row:
     """The values of the row that are fields of the case itself."""
-    return {one.name: row[one.name] for one in _fields(kind) if one.name in row}
+    return {declared.name: row[declared.name] for declared in _fields(kind) if declared.name in row}
 
 
 @cache
@@ -149,7 +188,7 @@ def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
 
 @cache
 def _paths(kind: Any) -> dict[str, str]:
-    return {one.name: name_of(kind, one.name) for one in _fields(kind)}
+    return {declared.name: name_of(kind, declared.name) for declared in _fields(kind)}
 
 
 def _facts(value: Any) -> list[tuple[str, Any]]:
@@ -159,9 +198,11 @@ def _facts(value: Any) -> list[tuple[str, Any]]:
     for path, present in own:
         if type(present) in _SIMPLE:
             continue
-        for item in present if isinstance(present, list) else [present]:
+        items = present if isinstance(present, list) else [present]
+        for item in items:
             if isinstance(item, dict):
-                found += [(f"{path}_{key}", inner) for key, inner in item.items()]
+                for key, inner in item.items():
+                    found.append((f"{path}_{key}", inner))
             elif dataclasses.is_dataclass(item):
                 found += _facts(item)
     return found

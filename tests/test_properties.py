@@ -66,7 +66,7 @@ def test_deep_has_every_triple(id):
 def test_no_operation_is_due_after_one_that_ends_the_case(optimizer, due):
     (table,) = tables("named.init-state.pure", Settings())
     items = [table.item("InitState_first", True), table.item("optimizer", optimizer), table.item("Resume", True)]
-    assert bool(table.extend([0] * len(table.names), (), items, max(table.places))) == due
+    assert bool(table.extend([0] * len(table.names), (), items, max(table.positions))) == due
 
 
 @pytest.mark.parametrize("kind", ["scalar", "slices"])

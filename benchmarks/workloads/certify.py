@@ -19,7 +19,8 @@ def run(settings: BenchSettings, profile: str, part: str | None = None) -> Lineu
     certificate = folder / "certificate.json"
     command = [sys.executable, "-m", "conformance", "certify", "--impl", settings.impl, "--profile", profile]
     command += ["--device", settings.device, "--report", str(folder)]
-    command += ["--part", part] if part else []
+    if part:
+        command += ["--part", part]
     if settings.tiny:
         command += ["--only", "*.step"]
     variables = command_environment()
@@ -33,7 +34,8 @@ def run(settings: BenchSettings, profile: str, part: str | None = None) -> Lineu
             raise CannotRun(f"certify exited with {ended.returncode}:\n{ended.stdout[-2000:].rstrip()}")
         issued = json.loads(certificate.read_text())
         facts["verdict"] = issued["verdict"]
-        facts.update({key: sum(clause[key] for clause in issued["clauses"]) for key in ("cases", "cases_on_ranks")})
+        for key in ("cases", "cases_on_ranks"):
+            facts[key] = sum(clause[key] for clause in issued["clauses"])
 
     return Lineup({OWN: lambda: certify, UNIT: unit}, memory=None, facts=facts)
 

@@ -53,29 +53,40 @@ def _saving(optimizer: Optimizer) -> Call:
 def _loading(optimizer: Optimizer) -> Call:
     checkpoint = optimizer.state_dict()
     # Copying a tensor onto itself is free, so the checkpoint gets tensors of its own.
-    states = {name: {key: value.clone() for key, value in state.items()} for name, state in checkpoint["state"].items()}
+    states = {}
+    for name, state in checkpoint["state"].items():
+        states[name] = {key: value.clone() for key, value in state.items()}
     return partial(optimizer.load_state_dict, {**checkpoint, "state": states})
 
 
 def _side_by_side(operation: Operation, settings: BenchSettings, count: int) -> Lineup:
     count = _scaled(settings, count)
-    prepared = {name: _prepared(operation, spec, settings, count) for name, spec in _specs(settings).items()}
-    return _contest({name: call for name, (call, _) in prepared.items()}, prepared[BASELINE][1], count)
+    calls = {}
+    state_bytes = {}
+    for name, spec in _specs(settings).items():
+        calls[name], state_bytes[name] = _prepared(operation, spec, settings, count)
+    return _lineup(calls, state_bytes[BASELINE], count)
 
 
 def _growth(operation: Operation, settings: BenchSettings) -> Lineup:
     """One optimizer of many parameters, against ten of a tenth each: 1 is linear, and 10 is quadratic."""
     prepare = partial(_prepared, operation, settings.impl, settings)
     count = _scaled(settings, _MOST_PARAMETERS)
-    small, medium = (min(timeit.repeat(prepare(count // part)[0], number=1, repeat=2)) for part in (100, 10))
+
+    def seconds_for(parameters: int) -> float:
+        call, _ = prepare(parameters)
+        return min(timeit.repeat(call, number=1, repeat=2))
+
+    small = seconds_for(count // 100)
+    medium = seconds_for(count // 10)
     if medium * (medium / small) > _LONGEST_CALL_SECONDS:
         count //= 10  # a quadratic implementation would take an hour, and shows itself one size down too
     whole, state_bytes = prepare(count)
     tenths = [prepare(count // 10)[0] for _ in range(10)]  # one optimizer ten times over would stay in the cache
-    return _contest({OWN: whole, LINEAR: lambda: [tenth() for tenth in tenths]}, state_bytes, count)
+    return _lineup({OWN: whole, LINEAR: lambda: [tenth() for tenth in tenths]}, state_bytes, count)
 
 
-def _contest(calls: dict[str, Call], state_bytes: int, count: int) -> Lineup:
+def _lineup(calls: dict[str, Call], state_bytes: int, count: int) -> Lineup:
     ready = {name: partial(calls.__getitem__, name) for name in calls}
     return Lineup(dict(ready), "call", state_bytes, {"parameters": count})
 
@@ -84,7 +95,12 @@ def _prepared(operation: Operation, spec: str | None, settings: BenchSettings, c
     """The call on an optimizer that has state, and the bytes of that state."""
     optimizer = _optimizer(spec, many_parameters(settings, count))
     optimizer.step()
-    return operation(optimizer), sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+    call = operation(optimizer)
+    state_bytes = 0
+    for state in optimizer.state.values():
+        for value in state.values():
+            state_bytes += value.nbytes
+    return call, state_bytes
 
 
 def _optimizer(spec: str | None, parameters: dict[str, nn.Parameter]) -> Optimizer:
@@ -98,4 +114,6 @@ def _specs(settings: BenchSettings) -> dict[str, str | None]:
 
 
 def _scaled(settings: BenchSettings, count: int) -> int:
-    return count // _TINY_SHRINK if settings.tiny else count
+    if settings.tiny:
+        return count // _TINY_SHRINK
+    return count

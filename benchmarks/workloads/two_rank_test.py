@@ -34,5 +34,7 @@ class TwoRankTest(multi_process_test_case()):  # type: ignore[misc]
 def run_test() -> None:
     result = unittest.TestResult()
     TwoRankTest("test_mean_gradient").run(result)
-    if troubles := [*result.errors, *result.failures, *result.skipped]:
-        raise CannotRun(f"the two-rank test did not pass:\n{troubles[0][1]}")
+    problems = [*result.errors, *result.failures, *result.skipped]
+    if problems:
+        _, explanation = problems[0]
+        raise CannotRun(f"the two-rank test did not pass:\n{explanation}")

@@ -39,7 +39,7 @@ _compiled: set[tuple[Path, str]] = set()
 
 @cache
 def watch_loading() -> None:
-    """From now on, compile users' files from the very bytes that are hashed. A `.pyc` misses an edit within a second."""
+    """From now on, compile users' files from the bytes that are hashed. A `.pyc` misses an edit within a second."""
     cached_code = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:

@@ -78,7 +78,7 @@ def _master() -> tuple[str, int]:
 
 
 def _joining(join: Callable[[], Result], seconds: float) -> Result:
-    """Call `join` with a deadline. It runs in a thread, because torch's store waits in C++, where no signal reaches it."""
+    """Call `join` with a deadline, in a thread: torch's store waits in C++, where no signal reaches it."""
     result: Future[Result] = Future()
 
     def attempt() -> None:

@@ -1,5 +1,6 @@
 """The four questions that a user has, in the order in which they matter."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from conformance import causes
@@ -18,37 +19,58 @@ _QUESTIONS = {
 
 @dataclass(frozen=True)
 class Answer:
-    """`mood` is `found`, `none`, or `open` if nothing was found and something could not be looked at."""
+    """`state` is `found`, `none`, or `open` if nothing was found but some clause could not be checked to its end."""
 
     harm: str
     question: str
-    words: str
-    mood: str
+    text: str
+    state: str
     groups: list[Group]
 
 
 def answers(certificate: Certificate) -> list[Answer]:
-    everything = groups(certificate)
-    return [_answer(certificate, harm, [one for one in everything if one.harm == harm]) for harm in _QUESTIONS]
+    groups_by_harm = defaultdict(list)
+    for group in groups(certificate):
+        groups_by_harm[group.harm].append(group)
+    return [_answer(certificate, harm, groups_by_harm[harm]) for harm in _QUESTIONS]
 
 
 def _answer(certificate: Certificate, harm: str, found: list[Group]) -> Answer:
+    question = _QUESTIONS[harm]
     if found:
-        clauses = len({id for group in found for id in group.ids})
-        known = sum(group.known for group in found)
-        words = f"{counted(len(found), 'cause')} in {counted(clauses, 'clause')}{f', {known} known' if known else ''}"
-        return Answer(harm, _QUESTIONS[harm], words if harm == causes.NOT_OFFERED else f"Yes: {words}", "found", found)
-    # Where a case fails, what it would have shown afterwards is not seen.
-    unseen = sum(clause["status"] == "not-run" or "failure" in clause for clause in certificate["clauses"])
-    if unseen or certificate["incomplete"]:
-        why = f"{counted(unseen, 'clause')} could not be checked to the end" if unseen else "the run is incomplete"
-        return Answer(harm, _QUESTIONS[harm], f"Not seen, but {why}", "open", [])
-    return Answer(
-        harm, _QUESTIONS[harm], f"None found{' in this narrowed run' * bool(certificate['narrowed'])}", "none", []
-    )
+        return Answer(harm, question, _what_was_found(harm, found), "found", found)
+
+    unfinished = 0
+    for clause in certificate["clauses"]:
+        if clause["status"] == "not-run" or "failure" in clause:  # a failure hides what the case would show after it
+            unfinished += 1
+    if unfinished:
+        text = f"Not seen, but {counted(unfinished, 'clause')} could not be checked to the end"
+        return Answer(harm, question, text, "open", [])
+    if certificate["incomplete"]:
+        return Answer(harm, question, "Not seen, but the run is incomplete", "open", [])
+    if certificate["narrowed"]:
+        return Answer(harm, question, "None found in this narrowed run", "none", [])
+    return Answer(harm, question, "None found", "none", [])
+
+
+def _what_was_found(harm: str, found: list[Group]) -> str:
+    ids = set()
+    known = 0
+    for group in found:
+        ids.update(group.ids)
+        if group.known:
+            known += 1
+    text = f"{counted(len(found), 'cause')} in {counted(len(ids), 'clause')}"
+    if known:
+        text += f", {known} known"
+    if harm == causes.NOT_OFFERED:  # its question is not one for yes or no
+        return text
+    return f"Yes: {text}"
 
 
 def lines(certificate: Certificate) -> list[str]:
-    """For a run in which something failed."""
-    found = answers(certificate)
-    return [f"{one.question:<37} {one.words}" for one in found] if any(one.groups for one in found) else []
+    """Each question with its answer. Empty if nothing failed."""
+    if not groups(certificate):
+        return []
+    return [f"{answer.question:<37} {answer.text}" for answer in answers(certificate)]

@@ -7,7 +7,6 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 
 from markupsafe import escape
@@ -19,19 +18,20 @@ from . import html, junit
 
 _PAGE = "report.html"
 _JUNIT = "junit.xml"
-# What every release has written into each file.
-_SIGNS = {
+# For each file, a pattern that matches what every release has written there, and not a user's file of that name.
+_SIGNATURES = {
     certificate.FILE: r'\{\s*"format": ?\d+,\s*"verdict":.*"versions": ?\{\s*"torchcert":',
     _JUNIT: r'<\?xml [^>]*>\n<testsuites>\n  <testsuite name="torchcert [^"]*" tests="\d+" failures="\d+" errors=',
     _PAGE: r"<!doctype html>\n.*<dt>SHA-256</dt>.*<dt>Versions</dt><dd>torchcert ",
 }
-_held: dict[Path, int] = {}
+_held: dict[Path, int] = {}  # the folders that this process has locked, with their descriptors
 
 
 @contextlib.contextmanager
 def taken(folder: Path) -> Iterator[None]:
     """Lock the folder, and remove what an earlier run wrote, so that it cannot pass for this run's."""
-    if (key := Path(os.path.realpath(folder))) in _held:  # the gate holds it around the run
+    key = Path(os.path.realpath(folder))
+    if key in _held:  # ci/gate.py holds it around the run
         yield
         return
     try:
@@ -63,7 +63,7 @@ def _lock(folder: Path, descriptor: int) -> None:
 
 
 def _disown() -> None:
-    """A job that outlives a killed run for a moment must not keep the next one out."""
+    """In a forked job: release the lock, or a job that outlives a killed run for a moment would block the next run."""
     while _held:
         os.close(_held.popitem()[1])
 
@@ -76,11 +76,15 @@ def unusable(folder: Path, cause: object) -> UsageError:
 
 
 def clear(folder: Path) -> None:
-    """The page holds the text of each reproducer, so one that a user has edited or copied stays."""
+    """Remove the files that a run wrote. A reproducer goes only if the HTML page has its exact text, so edits stay."""
     try:
-        names = {*_SIGNS, *_written(folder).values()}
-        ours = [folder / name for name in names if is_ours(folder / name)]
-        page = "".join(_text(path) for path in ours if path.suffix == ".html")
+        ours = []
+        page = ""
+        for name in {*_SIGNATURES, *_written(folder).values()}:
+            if is_ours(folder / name):
+                ours.append(folder / name)
+                if name.endswith(".html"):
+                    page += _text(folder / name)
         for script in folder.glob("reproducers/*.py"):
             if f"<summary>reproducers/{escape(script.name)}</summary><pre>{escape(_text(script))}</pre>" in page:
                 ours.append(script)
@@ -91,37 +95,47 @@ def clear(folder: Path) -> None:
 
 
 def _report_names(folder: Path) -> dict[str, str]:
-    """For each usual name, the one to write: beside a user's file, if there is one."""
+    """For each usual name, the one to write. It is a numbered one if a user's file has the usual name."""
     written = _written(folder)
-    return {
-        name: own if is_ours(folder / (own := written.get(name, name))) else free_name(folder, name)
-        for name in (_PAGE, _JUNIT)
-    }
+    names = {}
+    for usual in (_PAGE, _JUNIT):
+        name = written.get(usual, usual)
+        if not is_ours(folder / name):
+            name = free_name(folder, usual)
+        names[usual] = name
+    return names
 
 
 def _written(folder: Path) -> dict[str, str]:
     """The names that the certificate there gives. Any other `report.2.html` is a copy that the user keeps."""
+    if not is_ours(folder / certificate.FILE):
+        return {}
     try:
-        names = certificate.read(folder)["reports"] if is_ours(folder / certificate.FILE) else {}
-        return {usual: name for usual, name in names.items() if usual in _SIGNS and _usual(name) == usual}
+        names = certificate.read(folder)["reports"]
+        return {usual: name for usual, name in names.items() if usual in _SIGNATURES and _usual(name) == usual}
     except (UsageError, KeyError, AttributeError, TypeError):
         return {}
 
 
 def _usual(name: str) -> str:
+    """`report.html` for `report.2.html`."""
     return re.sub(r"\.\d+\.", ".", name, count=1)
 
 
 def free_name(folder: Path, name: str) -> str:
-    """Beside a file of the user's, such as an edited reproducer, if there is one."""
+    """`name`, or `stem.2.suffix` and so on if it is taken, for example by a reproducer that the user has edited."""
     stem, suffix = os.path.splitext(name)
-    names = (f"{stem}.{number}{suffix}" if number > 1 else name for number in count(1))
-    return next(name for name in names if not os.path.lexists(folder / name))
+    number = 1
+    while os.path.lexists(folder / name):
+        number += 1
+        name = f"{stem}.{number}{suffix}"
+    return name
 
 
 def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]) -> certificate.Certificate:
     """All files or, with an `OSError`, none. Returns the certificate as written, with the names of its reports."""
-    if os.path.lexists(path := folder / certificate.FILE) and not is_ours(path):
+    path = folder / certificate.FILE
+    if os.path.lexists(path) and not is_ours(path):
         raise FileExistsError(f"{path} was not written by torchcert: move it, or pass another --report")
     names = _report_names(folder)
     result = result | {"reports": names}
@@ -142,8 +156,10 @@ def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]
 
 
 def is_ours(path: Path) -> bool:
-    return bool(re.match(_SIGNS[_usual(path.name)], _text(path), re.DOTALL))
+    return bool(re.match(_SIGNATURES[_usual(path.name)], _text(path), re.DOTALL))
 
 
 def _text(path: Path) -> str:
-    return path.read_text("utf-8", errors="replace") if path.is_file() and not path.is_symlink() else ""
+    if not path.is_file() or path.is_symlink():
+        return ""
+    return path.read_text("utf-8", errors="replace")

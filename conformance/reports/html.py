@@ -1,5 +1,6 @@
 """`report.html`: one file that needs no network and no script."""
 
+import itertools
 import math
 import re
 from pathlib import Path
@@ -32,22 +33,35 @@ def _with_code(text: str) -> Markup:
 
 
 def plot(errors: list[list[float | None]]) -> dict[str, Any]:
-    """Coordinates on a logarithmic axis. Zero lies on the lower edge, and None (not finite) on the upper."""
-    powers = [math.log10(value) for pair in errors for value in pair if value] or [0.0]
-    low, high = math.floor(min(powers)) - 1, math.ceil(max(powers)) + 1
+    """The coordinates of (error, tolerance) by step, and the ticks of both axes.
 
-    def height(power: float) -> float:
+    The vertical axis is logarithmic. Zero lies on its lower edge, and None (not finite) on its upper edge.
+    """
+    values = filter(None, itertools.chain.from_iterable(errors))
+    powers = list(map(math.log10, values)) or [0.0]
+    low = math.floor(min(powers)) - 1
+    high = math.ceil(max(powers)) + 1
+
+    def x_of(step: int) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * (step - 0.5) / len(errors), 1)
+
+    def y_of_power(power: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * (power - low) / (high - low), 1)
 
-    def point(step: int, value: float | None) -> tuple[float, float]:
-        across = round(_LEFT + (_RIGHT - _LEFT) * (step - 0.5) / len(errors), 1)
-        return across, height(high if value is None else math.log10(value) if value else low)
+    def y_of(value: float | None) -> float:
+        if value is None:
+            return y_of_power(high)
+        if value == 0:
+            return y_of_power(low)
+        return y_of_power(math.log10(value))
 
-    steps = range(1, len(errors) + 1, math.ceil(len(errors) / 10))
-    powers_shown = range(low + 1, high, math.ceil((high - low) / 6))
-    return {
-        "error": [point(step, error) for step, (error, _) in enumerate(errors, 1)],
-        "tolerance": [point(step, tolerance) for step, (_, tolerance) in enumerate(errors, 1)],
-        "steps": [(point(step, 0)[0], step) for step in steps],
-        "levels": [(_BOTTOM, "0"), *((height(power), f"1e{power}") for power in powers_shown), (_TOP, "not finite")],
-    }
+    chart: dict[str, Any] = {"error": [], "tolerance": [], "steps": [], "levels": [(_BOTTOM, "0")]}
+    for step, (error, tolerance) in enumerate(errors, 1):
+        chart["error"].append((x_of(step), y_of(error)))
+        chart["tolerance"].append((x_of(step), y_of(tolerance)))
+    for step in range(1, len(errors) + 1, math.ceil(len(errors) / 10)):
+        chart["steps"].append((x_of(step), step))
+    for power in range(low + 1, high, math.ceil((high - low) / 6)):
+        chart["levels"].append((y_of_power(power), f"1e{power}"))
+    chart["levels"].append((_TOP, "not finite"))
+    return chart

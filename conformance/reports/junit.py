@@ -15,18 +15,21 @@ def render(certificate: Certificate) -> str:
     for clause in certificate["clauses"]:
         case = SubElement(suite, "testcase", classname=clause["part"], name=clause["id"], time=str(clause["seconds"]))
         properties = SubElement(case, "properties")
-        for name in (name for name in _COUNTS if name in clause):
-            SubElement(properties, "property", name=name, value=str(clause[name]))
+        for name in _COUNTS:
+            if name in clause:
+                SubElement(properties, "property", name=name, value=str(clause[name]))
         if clause["status"] == "failed":
-            gravest = unexcused(clause)[0]
-            failure = SubElement(case, "failure", type=gravest["kind"], message=gravest["message"])
+            most_severe = unexcused(clause)[0]
+            failure = SubElement(case, "failure", type=most_severe["kind"], message=most_severe["message"])
             failure.text = terminal.describe(clause)
         elif clause.get("stale"):
             _explain(case, "failure", wording.STALE, type="stale")
         elif clause["status"] == "known-failure":
             _explain(case, "skipped", f"known failure: {wording.known_line(clause)}")
+        elif clause["status"] == "not-run" and excused(clause, certificate["clauses"]):
+            _explain(case, "skipped", clause["reason"])
         elif clause["status"] == "not-run":
-            _explain(case, "skipped" if excused(clause, certificate["clauses"]) else "error", clause["reason"])
+            _explain(case, "error", clause["reason"])
     if certificate["incomplete"]:  # so that a reader of this file alone never sees green
         _explain(SubElement(suite, "testcase", classname="torchcert", name="run"), "error", certificate["incomplete"])
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():

@@ -64,21 +64,29 @@ replicated module, whether `state_dict()` gives a copy or a live view, and resum
 
 
 def listing(clauses: Iterable[Clause]) -> str:
-    return "\n".join(
-        f"{c.id:<27} {c.level:<6} {textwrap.shorten(c.requirement, 84, placeholder=' ...')}" for c in clauses
-    )
+    lines = []
+    for clause in clauses:
+        requirement = textwrap.shorten(clause.requirement, 84, placeholder=" ...")
+        lines.append(f"{clause.id:<27} {clause.level:<6} {requirement}")
+    return "\n".join(lines)
 
 
 def explanation(clause: Clause) -> str:
     where = "on several ranks" if clause.on_ranks else "in one process"
     lines = [f"{clause.id} ({clause.level}, part {clause.part})", "", textwrap.fill(clause.requirement, 118), ""]
     lines += [f"It runs {where}, and is checked by {clause.check.__name__} in {inspect.getsourcefile(clause.check)}."]
-    return "\n".join([*lines, "Its pinned cases:", *(f"  {to_data(case)}" for case in clause.pinned)])
+    lines.append("Its pinned cases:")
+    for case in clause.pinned:
+        lines.append(f"  {to_data(case)}")
+    return "\n".join(lines)
 
 
 def markdown(clauses: Iterable[Clause]) -> str:
     lines = [_INTRODUCTION]
     for part, preamble in _PARTS.items():
         lines += [f"## {part}", "", preamble, "", "| clause | level | requirement |", "| --- | --- | --- |"]
-        lines += [*(f"| `{c.id}` | {c.level} | {c.requirement} |" for c in clauses if c.part == part), ""]
+        for clause in clauses:
+            if clause.part == part:
+                lines.append(f"| `{clause.id}` | {clause.level} | {clause.requirement} |")
+        lines.append("")
     return "\n".join([*lines, _NOT_REQUIRED])

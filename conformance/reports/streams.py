@@ -1,4 +1,4 @@
-"""Standard output and error that cannot end a command: its reader may leave, and its disk may fill."""
+"""Wraps standard output and error, so that a closed pipe or a full disk does not end a command."""
 
 import contextlib
 import io

@@ -12,7 +12,9 @@ from conformance.verdict.certificate import Certificate, unexcused
 from . import answers, wording
 from .grouping import Group, groups
 
-_MOST_LINES, _MOST_CALLS = 14, 60
+_MOST_LINES = 14
+_MOST_CALLS = 60
+_MOST_COLUMNS = 400
 
 
 def print_start(impl: str, clauses: int, profile: str, seed: int) -> None:
@@ -28,7 +30,7 @@ def print_progress(entry: dict[str, Any], done: int, total: int) -> None:
 
 
 def print_summary(certificate: Certificate, report: Path | None) -> None:
-    """Without a `report`, which could not be written, this is the only record, and leaves nothing out."""
+    """`report` is None if the folder could not be written. Then this is the only record, and nothing is shortened."""
     print()
     for part, level, *counts in wording.tally(certificate):
         print(f"{part:<16} {level:<6}", *(f"{count:>13}" for count in counts))
@@ -42,26 +44,29 @@ def print_summary(certificate: Certificate, report: Path | None) -> None:
     for clause in certificate["clauses"]:
         if clause.get("stale"):
             print(f"\nSTALE {clause['id']}: {wording.STALE}")
-    if found := answers.lines(certificate):
-        print("", *found, sep="\n")
-    print("", *wording.coverage(certificate), *wording.caveats(certificate), *_places(certificate, report), sep="\n")
+    answer_lines = answers.lines(certificate)
+    if answer_lines:
+        print("", *answer_lines, sep="\n")
+    print(
+        "", *wording.coverage(certificate), *wording.caveats(certificate), *_report_lines(certificate, report), sep="\n"
+    )
     print(wording.verdict_line(certificate), flush=True)
 
 
-def _places(certificate: Certificate, report: Path | None) -> list[str]:
+def _report_lines(certificate: Certificate, report: Path | None) -> list[str]:
     if report is None:
         return ["Report: none"]
     names = certificate.get("reports", {})
-    moved = [
-        f"{report / usual} is not torchcert's and stays as it is: this run's is {report / name}"
-        for usual, name in names.items()
-        if name != usual
-    ]
-    return [*moved, f"Report: {report / names.get('report.html', 'report.html')}"]
+    lines = []
+    for usual, name in names.items():
+        if name != usual:
+            lines.append(f"{report / usual} is not torchcert's and stays as it is: this run's is {report / name}")
+    lines.append(f"Report: {report / names.get('report.html', 'report.html')}")
+    return lines
 
 
 def describe(clause: dict[str, Any], whole: bool = False) -> str:
-    """Each of its causes that no entry excuses."""
+    """The failures of a clause that no known failure covers."""
     return "\n\n".join(_describe(clause, failure, whole) for failure in unexcused(clause))
 
 
@@ -74,28 +79,41 @@ def describe_group(group: Group) -> str:
 
 
 def _describe(clause: dict[str, Any], failure: dict[str, Any], whole: bool = False) -> str:
-    excuse = f"allow a {failure['kind']}" if failure["kind"] in ("hang", "crash") else "name this cause"
     fields = {
         "requires": textwrap.fill(clause["requirement"], 108),
         "found": wording.headline(failure),
         "cause": failure.get("cause", ""),
         "where": failure["details"],
-        "calls": failure.get("transcript", ""),
-        "case": "" if failure.get("transcript") else failure["case"],
-        "known": f"the entry does not {excuse}" if "known_failure" in clause else wording.other_torch(clause),
     }
-    shown = (_field(label, text, whole) for label, text in fields.items() if text)
-    return "\n".join([f"{clause['id']} ({clause['level']})", *shown])
+    if failure.get("transcript"):
+        fields["calls"] = failure["transcript"]
+    else:
+        fields["case"] = failure["case"]
+    fields["known"] = _why_not_excused(clause, failure)
+
+    lines = [f"{clause['id']} ({clause['level']})"]
+    for label, text in fields.items():
+        if text:
+            lines.append(_field(label, text, whole))
+    return "\n".join(lines)
+
+
+def _why_not_excused(clause: dict[str, Any], failure: dict[str, Any]) -> str:
+    """Empty if the clause has no entry among the known failures."""
+    if "known_failure" not in clause:
+        return wording.other_torch(clause)
+    if failure["kind"] in ("hang", "crash"):
+        return f"the entry does not allow a {failure['kind']}"
+    return "the entry does not name this cause"
 
 
 def _field(label: str, text: str, whole: bool = True) -> str:
     lines = text.splitlines()
-    if not whole and label == "calls":  # the last ones are those that matter
-        lines = [
-            line[:400]
-            for line in ["... (the report has the start)"] * (len(lines) > _MOST_CALLS) + lines[-_MOST_CALLS:]
-        ]
-    elif not whole:
-        rest = ["... (the report has the rest)"] if len(lines) > _MOST_LINES else []
-        lines = [*(line[:400] for line in lines[:_MOST_LINES]), *rest]
+    if not whole:
+        if label == "calls":  # the last ones are those that matter
+            if len(lines) > _MOST_CALLS:
+                lines = ["... (the report has the start)", *lines[-_MOST_CALLS:]]
+        elif len(lines) > _MOST_LINES:
+            lines = [*lines[:_MOST_LINES], "... (the report has the rest)"]
+        lines = [line[:_MOST_COLUMNS] for line in lines]
     return f"  {label + ':':<10}" + f"\n{'':12}".join(lines)

@@ -17,16 +17,22 @@ _CATEGORIES = {
 
 
 def verdict_line(certificate: Certificate) -> str:
-    sizes, hardware = ", ".join(map(str, certificate["world_sizes"])), certificate["hardware"]
+    hardware = certificate["hardware"]
     device = certificate["device"]
     for kind in ("physical", "simulated"):
-        if count := hardware.get(f"{kind}_devices"):
-            device += f" ({count} {kind}{', shared by ranks' * hardware['ranks_shared_devices']})"
+        count = hardware.get(f"{kind}_devices")
+        if count and hardware["ranks_shared_devices"]:
+            device += f" ({count} {kind}, shared by ranks)"
+        elif count:
+            device += f" ({count} {kind})"
+    sizes = "no case on several ranks"
+    if certificate["world_sizes"]:
+        sizes = f"world sizes {', '.join(map(str, certificate['world_sizes']))}"
     facts = [
         certificate["implementation"]["name"],
         f"level {certificate['level']}",
         f"device {device}",
-        f"world sizes {sizes}" if sizes else "no case on several ranks",
+        sizes,
         f"parts {', '.join(certificate['parts']) or 'none'}",
         f"unclaimed {', '.join(certificate['unclaimed_parts']) or 'none'}",
     ]
@@ -35,22 +41,30 @@ def verdict_line(certificate: Certificate) -> str:
 
 def tally(certificate: Certificate) -> list[list[Any]]:
     """A header, then a row for each part and level."""
-    rows: dict[tuple[str, str], Counter[str]] = {}
+    counters: dict[tuple[str, str], Counter[str]] = {}
     for clause in certificate["clauses"]:
-        rows.setdefault((clause["part"], clause["level"]), Counter()).update(
-            {clause["status"]: 1, "cases": clause["cases"]}
-        )
+        counter = counters.setdefault((clause["part"], clause["level"]), Counter())
+        counter[clause["status"]] += 1
+        counter["cases"] += clause["cases"]
     columns = (*STATUSES, "cases")
-    return [["part", "level", *columns], *([*key, *(row[name] for name in columns)] for key, row in rows.items())]
+    table: list[list[Any]] = [["part", "level", *columns]]
+    for (part, level), counter in counters.items():
+        counts = [counter[column] for column in columns]
+        table.append([part, level, *counts])
+    return table
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}s"
 
 
 def other_torch(clause: dict[str, Any]) -> str:
     versions = clause.get("known_failure_for_torch")
-    return f"its known-failure entry is only for torch {versions}" if versions else ""
+    if not versions:
+        return ""
+    return f"its known-failure entry is only for torch {versions}"
 
 
 def known_reason(clause: dict[str, Any]) -> str:
@@ -71,69 +85,108 @@ def known_line(clause: dict[str, Any]) -> str:
 
 
 def headline(failure: dict[str, Any]) -> str:
-    where = f" on rank {failure['rank']} of {failure['world_size']}" if failure["world_size"] > 1 else ""
+    where = ""
+    if failure["world_size"] > 1:
+        where = f" on rank {failure['rank']} of {failure['world_size']}"
     return f"{failure['kind']}{where}: {failure['message']}"
 
 
 def coverage(certificate: Certificate) -> list[str]:
-    """Empty for `quick`, and for an older certificate."""
-    met, due = (sum(c.get("combinations", {}).get(key, 0) for c in certificate["clauses"]) for key in ("met", "due"))
+    """A line on the combinations of features that were covered. None for `quick`, or for an older certificate."""
+    met = 0
+    due = 0
+    for clause in certificate["clauses"]:
+        combinations = clause.get("combinations", {})
+        met += combinations.get("met", 0)
+        due += combinations.get("due", 0)
+    if not due:
+        return []
     what = "pairs and triples" if certificate.get("profile") == "deep" else "pairs"
-    return [f"Features that met: {met} of {due} valid {what} ({1000 * met // due / 10:g}%)"] if due else []
+    percent = 1000 * met // due / 10  # rounded down, so that 100% means all
+    return [f"Feature coverage: {met} of {due} valid {what} ({percent:g}%)"]
 
 
 def caveats(certificate: Certificate) -> list[str]:
     """Why the run covers less than everything."""
-    reasons: dict[str, list[str]] = {}
-    for clause in certificate["clauses"]:
+    clauses = certificate["clauses"]
+    lines = []
+    for way in certificate["narrowed"]:
+        lines.append(f"Narrowed: {way}")
+    if certificate.get("checkpoints_on_one_machine"):
+        lines.append(_ONE_MACHINE.format(certificate["checkpoints_on_one_machine"]))
+    lines += _not_run(clauses)
+    for clause in clauses:
+        if other_torch(clause):
+            lines.append(f"Not applied: {clause['id']}: {other_torch(clause)}")
+    lines += _weakened_cases(clauses)
+    for clause in clauses:
+        if clause.get("refused"):
+            lines.append(_refusals(clause))
+    if certificate["incomplete"]:
+        lines.append(f"Incomplete: {certificate['incomplete']}")
+    return lines
+
+
+def _not_run(clauses: list[dict[str, Any]]) -> list[str]:
+    ids_by_reason: dict[str, list[str]] = {}
+    for clause in clauses:
         if clause["status"] == "not-run":
-            reasons.setdefault(clause["reason"], []).append(clause["id"])
-    return [
-        *(f"Narrowed: {way}" for way in certificate["narrowed"]),
-        *([_ONE_MACHINE.format(ranks)] if (ranks := certificate.get("checkpoints_on_one_machine")) else []),
-        *(f"Not run: {ids[0] if len(ids) == 1 else f'{len(ids)} clauses'}: {why}" for why, ids in reasons.items()),
-        *(f"Not applied: {c['id']}: {other_torch(c)}" for c in certificate["clauses"] if other_torch(c)),
-        *_thinned(certificate["clauses"]),
-        *(_refusals(clause) for clause in certificate["clauses"] if clause.get("refused")),
-        *([f"Incomplete: {certificate['incomplete']}"] if certificate["incomplete"] else []),
-    ]
+            ids_by_reason.setdefault(clause["reason"], []).append(clause["id"])
+    lines = []
+    for reason, ids in ids_by_reason.items():
+        if len(ids) == 1:
+            lines.append(f"Not run: {ids[0]}: {reason}")
+        else:
+            lines.append(f"Not run: {len(ids)} clauses: {reason}")
+    return lines
 
 
 def _refusals(clause: dict[str, Any]) -> str:
     """A clause that allows a refusal passes without the thing having been done."""
     if clause["refused"] < clause["cases"]:
         return f"Refused: {clause['refused']} of {clause['cases']} cases of {clause['id']}, as the clause allows"
-    consequence = "nothing was resharded" if clause["id"] == "trainer.reshard" else "the clause allows that"
+    consequence = "the clause allows that"
+    if clause["id"] == "trainer.reshard":
+        consequence = "nothing was resharded"
     return f"Refused: all {counted(clause['cases'], 'case')} of {clause['id']}: {consequence}"
 
 
-def _thinned(clauses: list[dict[str, Any]]) -> list[str]:
-    """The cases that said less than they were written to. An older certificate has no such counts."""
-    recent = [clause for clause in clauses if "compared" in clause]
-    total = sum(clause["cases"] + clause["inapplicable"] for clause in recent)
+def _weakened_cases(clauses: list[dict[str, Any]]) -> list[str]:
+    """Lines on the cases that compared nothing, were skipped, or ran without a feature."""
+    totals: Counter[str] = Counter()
+    rewritten_for: Counter[str] = Counter()
+    not_tried = []
+    for clause in clauses:
+        if clause.get("not_tried"):
+            not_tried.append(clause["not_tried"])
+        if "compared" in clause:  # an older certificate has no such counts
+            for key in ("cases", "inapplicable", "compared", "rewritten"):
+                totals[key] += clause[key]
+            rewritten_for.update(clause["rewritten_for"])
+    total = totals["cases"] + totals["inapplicable"]
+
     lines = []
-    if uncompared := total - sum(clause["compared"] for clause in recent):
-        rejected = sum(clause["inapplicable"] for clause in recent)
+    if totals["compared"] < total:
         lines.append(
-            f"Not compared: {uncompared} of {total} cases "
-            f"({rejected} inapplicable, {uncompared - rejected} that did not reach their clause's point)"
+            f"Not compared: {total - totals['compared']} of {total} cases ({totals['inapplicable']} inapplicable, "
+            f"{totals['cases'] - totals['compared']} that did not reach what their clause checks)"
         )
-    if untried := [clause["not_tried"] for clause in clauses if clause.get("not_tried")]:
+    if not_tried:
         lines.append(
-            f"Not tried: {counted(sum(untried), 'further case')} of {counted(len(untried), 'clause')} "
+            f"Not tried: {counted(sum(not_tried), 'further case')} of {counted(len(not_tried), 'clause')} "
             "that had hung, or whose failures took too many new processes"
         )
-    if rewritten := sum(clause["rewritten"] for clause in recent):
-        owners = sum((Counter(clause["rewritten_for"]) for clause in recent), Counter[str]())
+    if totals["rewritten"]:
+        owners = ", ".join(f"{id} ({count})" for id, count in rewritten_for.most_common())
         lines.append(
-            f"Rewritten: {rewritten} of {total} cases ran without a feature that the implementation lacks: "
-            + ", ".join(f"{id} ({count})" for id, count in owners.most_common())
+            f"Rewritten: {totals['rewritten']} of {total} cases ran without a feature that the implementation lacks: "
+            f"{owners}"
         )
     return lines
 
 
 def shares(clause: dict[str, Any]) -> str:
-    """Empty if every case was compared as it was written."""
+    """Counts the cases that were not compared as written, as "2 rewritten, 1 refused". Empty if there are none."""
     counts = {
         "not compared": clause["cases"] - clause.get("compared", clause["cases"]),
         "inapplicable": clause["inapplicable"],
