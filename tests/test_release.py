@@ -1,4 +1,4 @@
-"""What the first release wrote still works. Only the paths of its machine were taken out of the files."""
+"""What earlier releases wrote still works. Only the paths of their machines were taken out of the files."""
 
 import contextlib
 import math
@@ -20,7 +20,8 @@ from conformance.verdict import certificate, known_failures
 
 from .conftest import ROOT, suite_launcher
 
-OLD = ROOT / "tests" / "stored" / "68b5b15"
+OLD = ROOT / "tests" / "stored" / "68b5b15"  # the first release, which "it" means below
+SECOND = ROOT / "tests" / "stored" / "02aaae1"
 
 
 def test_its_certificate_renders_and_compares(capsys):
@@ -57,15 +58,38 @@ def test_its_checkpoint_loads():
         assert (state["step"], state["exp_avg"].tolist()) == (1, pytest.approx([0.1, -0.2]))
 
 
-@pytest.mark.parametrize("id", ["named.shards.layout", "functional.defaults", "replicate.buffers"])
-def test_its_reproducers_fail_until_the_fault_is_mended(id, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("release", "id"),
+    [
+        (OLD, "named.shards.layout"),
+        (OLD, "functional.defaults"),
+        (OLD, "replicate.buffers"),
+        (SECOND, "named.tied"),
+        (SECOND, "functional.defaults"),
+        (SECOND, "replicate.buffers"),
+        (SECOND, "trainer.reorder"),
+    ],
+)
+def test_stored_reproducers_fail_until_the_fault_is_fixed(release, id, monkeypatch, capsys):
     monkeypatch.setattr("conformance.reproducer.LocalLauncher", lambda _: contextlib.nullcontext(suite_launcher()))
     for arguments, code, said in (([], 1, "mismatch"), (["reference"], 0, "this case passes")):
         monkeypatch.setattr(sys, "argv", ["script", *arguments])
         with pytest.raises(SystemExit) as stop:
-            runpy.run_path(str(OLD / "reproducers" / f"{id}.txt"), run_name="__main__")
+            runpy.run_path(str(release / "reproducers" / f"{id}.txt"), run_name="__main__")
         assert stop.value.code == code
         assert f"{id}: {said}" in capsys.readouterr().out
+
+
+def test_the_causes_that_the_second_release_listed_still_excuse_its_failures(certify):
+    known = known_failures.read(SECOND / "known.toml", torch.__version__)
+    assert known["named.load.stateless"].causes == ("ValueError in load_state_dict", "KeyError in load_state_dict")
+    only = [f"--only={id}" for id in known]
+    result = certify("--impl=torch", "--profile=quick", "--jobs=1", f"--known-failures={SECOND / 'known.toml'}", *only)
+    assert result.code == 0, result.output
+    for id, entry in known.items():
+        assert result.clauses[id]["status"] == "known-failure"
+        causes = [failure["cause"] for failure in certificate.failures(result.clauses[id])]
+        assert tuple(causes) == entry.causes
 
 
 def test_every_kind_of_its_cases_is_migrated_and_keeps_its_point():
