@@ -17,6 +17,7 @@ from conformance.loading import implementation
 from conformance.parts import catalogue
 from conformance.parts.functional import migration as functional
 from conformance.parts.named import migration as named
+from conformance.parts.named.cases import Program
 from conformance.parts.replicate import migration as replicate
 from conformance.ranks import LocalLauncher, Worlds, devices
 from conformance.ranks.launcher import Placement
@@ -106,10 +107,19 @@ def _described(result: Failure | Evidence) -> str:
 
 def _cases(clause: Clause, stored: dict[str, Any], format: int) -> list[Case]:
     part, _, rest = clause.id.partition(".")
-    if format == 1 and part in _FROM_FORMAT_1:
-        return _FROM_FORMAT_1[part](rest, copy.deepcopy(stored["case"]))
+    is_old = format == 1 and part in _FROM_FORMAT_1
+    trials = [stored]
+    if is_old:
+        trials = _FROM_FORMAT_1[part](rest, copy.deepcopy(stored["case"]))
     kinds = {type(case).__name__: type(case) for case in clause.pinned}
-    return [from_data(kinds[stored.get("kind", type(clause.pinned[0]).__name__)], stored["case"])]
+    default_kind = type(clause.pinned[0]).__name__
+    cases = []
+    for trial in trials:
+        case = from_data(kinds[trial.get("kind", default_kind)], trial["case"])
+        if is_old and isinstance(case, Program):
+            case = case.with_required_flags()
+        cases.append(case)
+    return cases
 
 
 def read_trials(clause: Clause, cases: list[dict[str, Any]], format: int) -> list[Trial]:

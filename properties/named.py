@@ -1,21 +1,26 @@
-"""The features of the part `named_optimizer`, and the constraints among them."""
+"""The features of the part `named_optimizer`, and the constraints among them.
+
+The generated cases depend on the names and the order of features, values and constraints, and on the order of the
+random draws. Changing any of these changes the clauses' digests.
+"""
 
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from conformance.parts.named import operations as ops
-from conformance.parts.named.cases import GLUES, Param, Program, Redistributed, Shard, Shards
-from conformance.parts.named.clauses.shards import RECOUNTS, RELAYOUTS
+from conformance.parts.named.cases import SEPARATORS, Param, Program, Redistributed, Shard, Shards
 from conformance.parts.named.operations import groups, loading, protocol, refusals, training
 from conformance.parts.named.optimizers import WRAPPED
-from conformance.parts.named.side import COPIES, GIVEN, PASSINGS
+from conformance.parts.named.sharded_tensors import RECOUNTS, RELAYOUTS
+from conformance.parts.named.source import COPIES, NAMED_PARAMETERS_FORMS
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
 
+# Sets of parameter names that might confuse an implementation.
 _NAMES = {
     "": ["m", "b", "z", "a", "k", "c"],
     "dotted": ["layers.10.weight", "layers.2.weight", "layers.1.weight", "layers.1.weight_g", "layers.1", "head.bias"],
@@ -24,15 +29,23 @@ _NAMES = {
     "digits": ["1", "0", "10", "2", "01", "-1"],
     "case-and-space": ["W", "w", " w", "", "größe", "权重"],
 }
+# Values for a key of the user's own in a group. "none" stands for None, which in a row means that there is no key.
 _NOTES = Among(0, False, "", "decay", [1, 2], (None, (2, 3)), {"a": [0.5]}, float("inf"), 2**60 + 1, "none")
-_FLAWS = ("", Among(*groups.FLAWS_OF_ADDITIONS[:3]), "repeated", Among(*list(groups.FLAWS)[4:]))
+_FLAWS = (
+    "",
+    Among("no-dict", "foreign", "copy"),
+    "repeated",
+    Among("tensor-for-dict", "no-params", "non-tensor", "name"),
+)
 _FORMS_OF_PARAMS = ("", Among("tuple", "view"), "generator", "tensor")
 _BOTH = (False, True)
 _LOADS = [name for name in ops.__all__ if issubclass(getattr(ops, name), loading.Load)]
+_LOADS_BUT_RESUME = [name for name in _LOADS if name != "Resume"]
 _WITH_SCALARS = Among("NAdam", "ASGD")
 _SHARDABLE = ("Adam", "AMSGrad", "SGD", "Momentum", "Adamax", "PlainNumbers")
 _FORMS, _IDENTITY = "named.groups.forms", "named.load.group-identity"
 
+# The optimizer, the parameters and the groups.
 _SETUP: dict[str, Any] = {
     "optimizer": (
         *("Adam", Among("AMSGrad", "AdamW"), "SGD", Among("Momentum", "Nesterov"), "Adagrad", "Rprop"),
@@ -60,11 +73,12 @@ _SETUP: dict[str, Any] = {
     "groups_weight_decay": Feature((None, 0.2, 0.0), _FORMS),
     "note": Feature((None, _NOTES), _FORMS),
 }
+_PLAIN_SETUP = {name: getattr(values, "values", values)[0] for name, values in _SETUP.items()}
 _FEATURES: dict[str, Any] = {
     **_SETUP,
     "form": _FORMS_OF_PARAMS,
-    "given": list(GIVEN),
-    "passing": ("", Among(*PASSINGS[1:3]), Among(*PASSINGS[3:5]), "module"),
+    "given": list(NAMED_PARAMETERS_FORMS),
+    "passing": ("", Among("factory", "partial"), Among("args", "keywords"), "module"),
     "tied": Feature(_BOTH, "named.tied"),
     "confusable": Feature(("", "joined", "empty"), _IDENTITY),
     "layout": Feature(("", Among("rows", "columns")), costly=1),
@@ -77,7 +91,7 @@ _FEATURES: dict[str, Any] = {
     "Schedule_kind": ("", "lambda", "cosine", "one-cycle", "swa"),
     "Schedule_momentum": ("", "one-cycle-momentum", "cyclic-momentum"),
     "BuildInvalid_flaw": _FLAWS,
-    **{f"Resume_{f.name}": _BOTH for f in dataclasses.fields(ops.Resume)},
+    **{f"Resume_{field.name}": _BOTH for field in dataclasses.fields(ops.Resume)},
     "Resume_primed": (
         "",
         "plainly",
@@ -89,12 +103,12 @@ _FEATURES: dict[str, Any] = {
     "AddGroup_options": ({}, Among({"lr": 0.07}, {"lr": 0.0}, {"note": 0})),
     "AddGroup_form": _FORMS_OF_PARAMS,
     "AddInvalid_flaw": (*_FLAWS, "option"),
-    "LoadPartial_omit": ("", Among(*loading.OMISSIONS[:2]), Among(*loading.OMISSIONS[2:])),
+    "LoadPartial_omit": ("", Among("one-state", "all-state"), Among("one-group", "group-and-state", "all-groups")),
     "LoadDamaged_flaw": (
         "",
-        Among(*refusals.MISMATCHES[:6:2]),
-        Among(*refusals.MISMATCHES[1:6:2]),
-        Among(*refusals.MISMATCHES[6:]),
+        Among("missing-key", "extra-key", "renamed-key"),
+        Among("missing-option", "extra-option", "renamed-option"),
+        Among(*refusals.NON_TENSORS),
     ),
     "LoadReshaped_how": ("", "leading-one", Among("scalar", "row", "ones"), Among("flat", "transposed", "shorter")),
     "LoadUnmatched_kind": (
@@ -117,39 +131,81 @@ _FEATURES: dict[str, Any] = {
     ),
     "LoadAhead_overwritten": Feature(_BOTH, "named.load.missing-state"),
     **dict.fromkeys(("InitState_twice", "InitState_first", "StepHooks_raising", "CheckpointHooks_raising"), _BOTH),
-    "ZeroGrad_arguments": ("", Among(*protocol.CLEARINGS[1:])),
-    "CheckpointHooks_edit": ("", *protocol.EDITS),
+    "ZeroGrad_arguments": ("", Among(*protocol.ZERO_GRAD_ARGUMENTS[1:])),
+    "CheckpointHooks_edit": ("", *protocol.HOOK_EDITS),
     "Copy_how": ("", *COPIES),
     "copied": ("", Among(*COPIES)),
 }
 
 
-def _other_dtypes(optimizer: str, dtype: str) -> bool:
-    return WRAPPED[optimizer].foreign_state or (WRAPPED[optimizer].own_dtypes and dtype != "float32")
+def _has_other_dtypes(optimizer: str, dtype: str) -> bool:
+    return WRAPPED[optimizer].has_other_dtypes({dtype})
 
 
-def _ends(optimizer: str, dtype: str) -> bool:
-    """Whether the steps after an initial `init_state()` are left open, so that no operation can follow it."""
-    return not WRAPPED[optimizer].eager and (not WRAPPED[optimizer].in_registry or dtype == "float16")
+def _is_adam(optimizer: str) -> bool:
+    return optimizer in ("Adam", "AMSGrad")
 
 
-_OF_THE_SETUP: list[Any] = [
+def _has_weight_decay(optimizer: str) -> bool:
+    return "weight_decay" in WRAPPED[optimizer].wrong_options
+
+
+def _only_with_optimizers(option: str, allowed: Callable[[str], bool]) -> Rule:
+    return Rule(("optimizer", option), lambda optimizer, value: value is None or allowed(optimizer))
+
+
+def _only_with_groups(option: str) -> Rule:
+    return Rule((option, "filled_groups"), lambda value, filled_groups: value is None or filled_groups)
+
+
+def _other_dtypes_need_precision(load: str) -> Rule:
+    def holds(present: bool, precision: bool, optimizer: str, dtype: str) -> bool:
+        return not present or precision or not _has_other_dtypes(optimizer, dtype)
+
+    return Rule((load, "precision", "optimizer", "Param_dtype"), holds)
+
+
+def _nadam_needs_precision(load: str) -> Rule:
+    """On an accelerator: NAdam keeps `mu_product` on the CPU, and the cast in torch.optim's load moves it."""
+
+    def holds(present: bool, precision: bool, optimizer: str) -> bool:
+        return not present or precision or optimizer != "NAdam"
+
+    return Rule((load, "precision", "optimizer"), holds)
+
+
+def _scheduler_needs_live_groups(load: str) -> Rule:
+    def holds(present: bool, scheduled: bool, live_groups: bool) -> bool:
+        return live_groups or not (present and scheduled)
+
+    return Rule((load, "Schedule", "live_groups"), holds)
+
+
+def _not_after_a_final_init_state(operation: str) -> Rule:
+    """For some optimizers, the steps after an initial `init_state()` may differ, so that it ends the case."""
+
+    def holds(present: bool, init_state_first: bool, optimizer: str, dtype: str) -> bool:
+        wrapped = WRAPPED[optimizer]
+        can_go_on = wrapped.creates_state_in_init or (wrapped.has_functional_form and dtype != "float16")
+        return can_go_on or not (present and init_state_first)
+
+    return Rule((operation, "InitState_first", "optimizer", "Param_dtype"), holds)
+
+
+_SETUP_CONSTRAINTS: list[Any] = [
     # What torch.optim takes.
     lambda optimizer, Param_shape: not WRAPPED[optimizer].matrices_only or Param_shape in ((2, 3), (70, 64)),
     lambda optimizer, Param_dtype: not WRAPPED[optimizer].real_only or Param_dtype != "complex64",
     lambda optimizer, Param_dtype: not WRAPPED[optimizer].sparse or "16" not in Param_dtype,
     lambda optimizer, Param_shape: not WRAPPED[optimizer].sparse or Param_shape == (2, 3),  # or a case takes seconds
     lambda optimizer, options_lr: not WRAPPED[optimizer].sparse or options_lr != 0,
-    *(
-        Rule(("optimizer", name), lambda o, on: on is None or o in ("Adam", "AMSGrad"))
-        for name in ("options_tensor_lr", "groups_tensor_lr", "options_fused")
-    ),
-    lambda optimizer, options_foreach: not options_foreach or WRAPPED[optimizer].in_registry,
-    *(
-        Rule(("optimizer", name), lambda o, on: on is None or "weight_decay" in WRAPPED[o].decoys)
-        for name in ("options_weight_decay", "groups_weight_decay")
-    ),
-    lambda optimizer, all_options: not all_options or WRAPPED[optimizer].decoys,
+    _only_with_optimizers("options_tensor_lr", _is_adam),
+    _only_with_optimizers("groups_tensor_lr", _is_adam),
+    _only_with_optimizers("options_fused", _is_adam),
+    lambda optimizer, options_foreach: not options_foreach or WRAPPED[optimizer].has_functional_form,
+    _only_with_optimizers("options_weight_decay", _has_weight_decay),
+    _only_with_optimizers("groups_weight_decay", _has_weight_decay),
+    lambda optimizer, all_options: not all_options or WRAPPED[optimizer].wrong_options,
     lambda options_lr, options_tensor_lr: options_lr is None or not options_tensor_lr,
     lambda options_weight_decay, all_options: not (options_weight_decay and all_options),
     *excludes("options_foreach", "options_fused", "options_tensor_lr", "groups_tensor_lr"),
@@ -160,62 +216,61 @@ _OF_THE_SETUP: list[Any] = [
     # What there are enough parameters and groups for.
     lambda count, filled_groups, spare: filled_groups + spare <= count,
     lambda count, Param_frozen: count > 1 or not Param_frozen,
-    *(requires(name, "filled_groups") for name in ("empty_groups", "spare", "note")),
-    *(
-        Rule((name, "filled_groups"), lambda value, filled: value is None or filled)
-        for name in ("groups_lr", "groups_tensor_lr", "groups_weight_decay")
-    ),
+    requires("empty_groups", "filled_groups"),
+    requires("spare", "filled_groups"),
+    requires("note", "filled_groups"),
+    _only_with_groups("groups_lr"),
+    _only_with_groups("groups_tensor_lr"),
+    _only_with_groups("groups_weight_decay"),
     lambda groups_lr, groups_tensor_lr: groups_lr is None or not groups_tensor_lr,
 ]
 _CONSTRAINTS: list[Any] = [
-    *_OF_THE_SETUP,
-    *(requires(name, "filled_groups") for name in ("form", "in_tuple", "in_generator", "listed_twice")),
+    *_SETUP_CONSTRAINTS,
+    requires("form", "filled_groups"),
+    requires("in_tuple", "filled_groups"),
+    requires("in_generator", "filled_groups"),
+    requires("listed_twice", "filled_groups"),
     *excludes("in_tuple", "in_generator"),
     requires("listed_twice", "tied"),
     requires("Resume_by_alias", "tied"),
     requires("LoadBothNames", "tied"),
-    *excludes(
-        "passing", "names", "tied", "Param_plain_tensor", "confusable", when="module".__eq__
-    ),  # a ParameterDict's
+    # `module=` is a ParameterDict, which takes only untied nn.Parameters with simple names.
+    *excludes("passing", "names", "tied", "Param_plain_tensor", "confusable", when=lambda value: value == "module"),
     lambda confusable, count, filled_groups: confusable != "joined" or (count, filled_groups) == (4, 2),
-    *excludes("confusable", "names", "spare", "tied", when="joined".__eq__),
+    *excludes("confusable", "names", "spare", "tied", when=lambda value: value == "joined"),
     lambda confusable, empty_groups, filled_groups: confusable != "empty" or (filled_groups and not empty_groups),
-    # What a demand is about, and which loads need it.
-    *(requires(name, "Resume") for name in ("live_groups", "stateless", "precision", "identity")),
+    # What each strict flag is about, and which loads need it.
+    requires("live_groups", "Resume"),
+    requires("stateless", "Resume"),
+    requires("precision", "Resume"),
+    requires("identity", "Resume"),
     requires("identity", "confusable"),
     requires("confusable", "identity"),
-    lambda precision, optimizer, Param_dtype: not precision or _other_dtypes(optimizer, Param_dtype),
-    *(
-        Rule((load, "precision", "optimizer", "Param_dtype"), lambda on, p, *of: not on or p or not _other_dtypes(*of))
-        for load in _LOADS
-    ),
+    lambda precision, optimizer, Param_dtype: not precision or _has_other_dtypes(optimizer, Param_dtype),
+    *map(_other_dtypes_need_precision, _LOADS),
     lambda stateless, optimizer, Look, Param_frozen: (
-        not stateless or optimizer == "SGD" or (Look and Param_frozen and not WRAPPED[optimizer].eager)
+        not stateless or optimizer == "SGD" or (Look and Param_frozen and not WRAPPED[optimizer].creates_state_in_init)
     ),
     lambda Resume, stateless, optimizer: not Resume or stateless or optimizer != "SGD",
     *excludes(
         "optimizer",
-        *(name for name in _LOADS if name != "Resume"),
+        *_LOADS_BUT_RESUME,
         "Resume_primed",
         "Resume_by_alias",
-        when="SGD".__eq__,
+        when=lambda value: value == "SGD",
     ),
     requires("atomic_loads", "LoadDamaged", "LoadReshaped", "LoadTooEarly"),
     requires("atomic_adds", "AddInvalid"),
-    lambda AddInvalid_flaw, atomic_adds: atomic_adds or AddInvalid_flaw in ("", *groups.FLAWS_OF_ADDITIONS),
-    lambda AddInvalid_flaw, optimizer: AddInvalid_flaw != "option" or WRAPPED[optimizer].checks_groups,
+    lambda AddInvalid_flaw, atomic_adds: atomic_adds or AddInvalid_flaw in ("", *groups.FLAWS_REFUSED_BY_ADD),
+    lambda AddInvalid_flaw, optimizer: AddInvalid_flaw != "option" or WRAPPED[optimizer].validates_groups,
     requires("CheckpointHooks", "live_groups"),
-    *(
-        Rule((load, "Schedule", "live_groups"), lambda on, scheduled, live: live or not (on and scheduled))
-        for load in _LOADS
-        if load != "Resume"
-    ),
+    *map(_scheduler_needs_live_groups, _LOADS_BUT_RESUME),
     lambda Resume, Schedule, live_groups, Resume_before_scheduler: (
         live_groups or Resume_before_scheduler or not (Resume and Schedule)
     ),
     # What an operation acts on.
     requires("AddGroup", "spare"),
-    lambda AddGroup, copied, optimizer: not (AddGroup and copied) or WRAPPED[optimizer].differentiable,
+    lambda AddGroup, copied, optimizer: not (AddGroup and copied) or WRAPPED[optimizer].has_differentiable_option,
     lambda AddGroup_size, count: not AddGroup_size or count > 2,
     lambda BuildInvalid_flaw, filled_groups: BuildInvalid_flaw != "repeated" or filled_groups > 1,
     lambda Schedule_momentum, optimizer: not Schedule_momentum or WRAPPED[optimizer].has_momentum,
@@ -237,22 +292,21 @@ _CONSTRAINTS: list[Any] = [
     *excludes("Resume_reorder", "Resume_before_scheduler"),
     lambda Resume_regrown, filled_groups: not Resume_regrown or filled_groups > 1,
     *excludes("Resume_regrown", "empty_groups", "confusable"),
-    *excludes("optimizer", "Resume_regrown", "LoadTooEarly", "LoadAhead", when=lambda name: WRAPPED[name].eager),
+    *excludes(
+        "optimizer",
+        "Resume_regrown",
+        "LoadTooEarly",
+        "LoadAhead",
+        when=lambda name: WRAPPED[name].creates_state_in_init,
+    ),
     *excludes("optimizer", "Resume_primed", "InitState", "ScaledSteps", when=lambda name: WRAPPED[name].sparse),
     *excludes("optimizer", "LoadReshaped", when=lambda name: name in ("PlainNumbers", "MasterWeights")),
     lambda optimizer, LoadDamaged_flaw: (
-        optimizer not in ("PlainNumbers", "MasterWeights") or LoadDamaged_flaw not in refusals.MISMATCHES[6:]
+        optimizer not in ("PlainNumbers", "MasterWeights") or LoadDamaged_flaw not in refusals.NON_TENSORS
     ),
-    *excludes("optimizer", "Exchange", when=lambda name: not WRAPPED[name].differentiable),
+    *excludes("optimizer", "Exchange", when=lambda name: not WRAPPED[name].has_differentiable_option),
     *excludes("precision", "Exchange", "CheckpointHooks", "InitState_first"),
-    *(
-        Rule(
-            (name, "InitState_first", "optimizer", "Param_dtype"),
-            lambda on, first, *of: not (on and first and _ends(*of)),
-        )
-        for name in ops.__all__
-        if name != "InitState"
-    ),
+    *(_not_after_a_final_init_state(name) for name in ops.__all__ if name != "InitState"),
     *excludes("Exchange", "tied", "confusable", "Schedule"),
     lambda LoadAhead, count, spare, Param_frozen: not LoadAhead or count - spare - Param_frozen > 1,
     lambda LoadReshaped_how, count, Param_shape: (
@@ -263,9 +317,9 @@ _CONSTRAINTS: list[Any] = [
         LoadUnmatched_kind != "split" or count - spare > max(filled_groups, 1)
     ),
     lambda LoadUnmatched_kind, spare: LoadUnmatched_kind != "ungrouped" or spare,
-    # Such a group takes all spare parameters, and cannot be added after the load.
+    # A group of two takes all ungrouped parameters, and for these optimizers it cannot be added after the load.
     lambda LoadUnmatched_kind, AddGroup_size, optimizer: (
-        LoadUnmatched_kind != "ungrouped" or not AddGroup_size or WRAPPED[optimizer].differentiable
+        LoadUnmatched_kind != "ungrouped" or not AddGroup_size or WRAPPED[optimizer].has_differentiable_option
     ),
     lambda ScaledSteps, Param_dtype: not ScaledSteps or Param_dtype in ("float32", "float64"),
     lambda count, spare, Param_frozen: count > 2 or not (spare and Param_frozen),
@@ -285,110 +339,198 @@ _CONSTRAINTS: list[Any] = [
         "ScaledSteps",
     ),
     lambda layout, count: not layout or count < 12,
-    lambda layout, LoadDamaged_flaw: not layout or LoadDamaged_flaw not in refusals.MISMATCHES[6:],
+    lambda layout, LoadDamaged_flaw: not layout or LoadDamaged_flaw not in refusals.NON_TENSORS,
 ]
 
 
 def _order(first: str, second: str) -> Row | None:
-    """A scheduler's groups are fixed, and there is one. A checkpoint has no defaults."""
-    restarting = ("Exchange", "LoadTooEarly", "LoadAhead")
-    if (first == "Schedule" and second in ("Schedule", "AddGroup", "Exchange")) or first == second == "StepHooks":
+    """The features that a case needs for `second` to come after `first`, or None if it cannot."""
+    if first == "Schedule" and second in ("Schedule", "AddGroup", "Exchange"):
+        return None  # there is one scheduler, and its groups are fixed
+    if first == second == "StepHooks":
         return None
-    if second == "ReadDefaults" and first in (*restarting, "Resume"):
-        return None if first in restarting else {"Resume_rewind": True}
-    reads_groups = ("SetOption", "ReadGroups", "Schedule")
-    live = (first in _LOADS and second in reads_groups) or (first == "Schedule" and second in _LOADS)
-    return ({"live_groups": True} if live else {}) | ({"atomic_adds": True} if first == "AddInvalid" else {})
+    if second == "ReadDefaults":  # a checkpoint holds no defaults, so the optimizer must still be the first one
+        if first in ("Exchange", "LoadTooEarly", "LoadAhead"):
+            return None
+        if first == "Resume":
+            return {"Resume_rewind": True}
+    if first in _LOADS and second in ("SetOption", "ReadGroups", "Schedule"):
+        return {"live_groups": True}
+    if first == "Schedule" and second in _LOADS:
+        return {"live_groups": True}
+    if first == "AddInvalid":
+        return {"atomic_adds": True}
+    return {}
+
+
+def _param_names(row: Row) -> list[str]:
+    scheme = _NAMES[row["names"]]
+    names = scheme[: row["count"]]
+    for at in range(len(scheme), row["count"]):
+        names.append(f"{scheme[at % len(scheme)]}_{at}")
+    return names
+
+
+def _group_indices(row: Row, details: random.Random) -> list[int | None]:
+    """Each parameter's group, or None."""
+    count = row["count"]
+    filled = max(row["filled_groups"], 1)
+    ungrouped = 0
+    if row["spare"]:
+        ungrouped = min(count - filled, 2 if count > 2 else 1)
+    indices: list[int | None] = [(count - at) % filled for at in range(count - ungrouped)]
+    indices += [None] * ungrouped
+    if row.get("AddGroup") and details.random() < 0.5:
+        details.shuffle(indices)
+    return indices
+
+
+def _ambiguous_groups(details: random.Random) -> tuple[list[str], list[int | None]]:
+    """Four names and their groups. Joined by one of the separators, the names of both groups give the same string."""
+    separator = details.choice(SEPARATORS)
+    names = details.choice(
+        [["a", "b", "c", f"a{separator}b{separator}c"], ["a", f"b{separator}c", f"a{separator}b", "c"]]
+    )
+    if len(names[2]) > 1:
+        return names, [0, 0, 1, 1]
+    return names, [0, 0, 0, 1]
 
 
 def _params(row: Row, details: random.Random) -> list[Param]:
     """One has all the traits of the row. The others share some, and one has an ordinary shape."""
-    count, names = row["count"], _NAMES[row["names"]]
-    names = [names[at % 6] + (f"_{at}" if at >= 6 else "") for at in range(count)]
-    params = [Param(names[0], **given({k: v for k, v in row.items() if k != "Param_frozen"}, "Param"))]
-    for at, name in enumerate(names[1:]):
-        shapes = [(2, 3)] if at == 0 else [row["Param_shape"], (2, 3), (3, 2)]
-        dtypes = [row["Param_dtype"]] * 2 + ([] if row.get("layout") else ["float32"])
-        params.append(Param(name, details.choice(shapes), details.choice(dtypes)))
-    if row.get("tied"):  # an alias sorts before its name, or after it
+    count = row["count"]
+    names = _param_names(row)
+    params = [Param(names[0], **given(row, "Param"))]
+    dtypes = [row["Param_dtype"]] * 2
+    if not row.get("layout"):  # fully_shard takes only one dtype
+        dtypes.append("float32")
+    for at in range(1, count):
+        shapes = [(2, 3)] if at == 1 else [row["Param_shape"], (2, 3), (3, 2)]
+        params.append(Param(names[at], details.choice(shapes), details.choice(dtypes)))
+    if row.get("tied"):
         for at in {0, details.randrange(count)}:
-            params[at] = dataclasses.replace(params[at], alias=details.choice("~!") + params[at].name)
-    filled = max(row["filled_groups"], 1)
-    spares = row["spare"] * min(count - filled, 1 + (count > 2))
-    places: list[int | None] = [*((count - at) % filled for at in range(count - spares)), *[None] * spares]
-    if row.get("AddGroup") and details.random() < 0.5:
-        details.shuffle(places)
+            alias = details.choice("~!") + names[at]  # it sorts after the name, or before it
+            params[at] = dataclasses.replace(params[at], alias=alias)
+    group_indices = _group_indices(row, details)
     if row.get("confusable") == "joined":
-        glue = details.choice(GLUES)
-        names = details.choice([["a", "b", "c", f"a{glue}b{glue}c"], ["a", f"b{glue}c", f"a{glue}b", "c"]])
-        places = [0, 0, int(len(names[2]) > 1), 1]
-    frozen = details.randrange(count) if row["Param_frozen"] else None
-    params = [
-        dataclasses.replace(p, name=names[at], group=places[at], frozen=at == frozen) for at, p in enumerate(params)
-    ]
+        names, group_indices = _ambiguous_groups(details)
+    frozen_at = None
+    if row["Param_frozen"]:
+        frozen_at = details.randrange(count)
+    for at, param in enumerate(params):
+        params[at] = dataclasses.replace(param, name=names[at], group=group_indices[at], frozen=at == frozen_at)
     return details.sample(params, count)
+
+
+def _group_options(row: Row, details: random.Random) -> list[Row]:
+    """For the groups that have parameters. One of them gets the row's options."""
+    options: list[Row] = []
+    for at in range(row["filled_groups"]):
+        if details.random() < 0.6:
+            options.append({"lr": 0.01 * (at + 2)})
+        else:
+            options.append({})
+    if options:
+        chosen = details.choice(options)
+        chosen.update(given(row, "groups"))
+        if row["note"] == "none":
+            chosen["note"] = None
+        elif row["note"] is not None:
+            chosen["note"] = row["note"]
+        if "tensor_lr" in chosen:
+            chosen.pop("lr", None)
+    return options
 
 
 def _build(row: Row, details: random.Random, kind: Any = Program) -> Program:
     params = _params(row, details)
-    groups: list[Row] = [
-        {"lr": 0.01 * (at + 2)} if details.random() < 0.6 else {} for at in range(row["filled_groups"])
-    ]
-    if groups:
-        own = details.choice(groups)
-        own |= given(row, "groups") | (
-            {} if row["note"] is None else {"note": None if row["note"] == "none" else row["note"]}
-        )
-        own.pop("lr" if "tensor_lr" in own else "", None)
-    for number in range(2 if row.get("confusable") == "empty" else row["empty_groups"]):
-        at = details.randrange(len(groups) + 1)
-        groups.insert(at, {"lr": 0.3 + number / 8})
-        params = [p if p.group is None else dataclasses.replace(p, group=p.group + (p.group >= at)) for p in params]
-    options = (WRAPPED[row["optimizer"]].others if row["all_options"] else {}) | given(row, "options")
-    return kind(details.randrange(100), options=options, params=params, groups=groups, **fields(row, kind))
+    group_options = _group_options(row, details)
+    empty_groups = row["empty_groups"]
+    if row.get("confusable") == "empty":
+        empty_groups = 2
+    for number in range(empty_groups):
+        inserted_at = details.randrange(len(group_options) + 1)
+        group_options.insert(inserted_at, {"lr": 0.3 + number / 8})
+        for at, param in enumerate(params):
+            if param.group is not None and param.group >= inserted_at:
+                params[at] = dataclasses.replace(param, group=param.group + 1)
+    options = given(row, "options")
+    if row["all_options"]:
+        options = WRAPPED[row["optimizer"]].nondefault_options | options
+    return kind(details.randrange(100), options=options, params=params, groups=group_options, **fields(row, kind))
 
 
 def _read(case: Program) -> Iterator[tuple[str, Any]]:
-    state, names = case.start(), {param.name for param in case.params}
-    filled = sum(map(bool, state.groups)) if case.groups else 0
-    yield from {"count": len(names), "filled_groups": filled, "empty_groups": len(case.groups) - filled}.items()
-    yield from (("names", scheme) for scheme, some in _NAMES.items() if some[0] in names)
-    yield from {"spare": bool(state.spare), "tied": any(param.alias is not None for param in case.params)}.items()
-    yield "all_options", bool(state.wrapped.others) and state.wrapped.others.items() <= case.options.items()
-    yield from (("note", "none" if own["note"] is None else own["note"]) for own in case.groups if "note" in own)
-    yield "confusable", state.is_confusable and ("empty" if len(case.groups) - filled > 1 else "joined")
+    """The features of a finished case that are not fields of it."""
+    state = case.start()
+    names = {param.name for param in case.params}
+    yield "count", len(names)
+    for scheme, scheme_names in _NAMES.items():
+        if scheme_names[0] in names:
+            yield "names", scheme
+    yield "spare", bool(state.ungrouped)
+    yield "tied", bool(case.tied_params)
+    all_options = state.wrapped.nondefault_options
+    yield "all_options", bool(all_options) and all_options.items() <= case.options.items()
+
+    empty_groups = 0
+    if case.groups:
+        empty_groups = state.groups.count([])
+    yield "filled_groups", len(case.groups) - empty_groups
+    yield "empty_groups", empty_groups
+    for options in case.groups:
+        if "note" in options:
+            yield "note", "none" if options["note"] is None else options["note"]
+    if not state.has_ambiguous_groups:
+        yield "confusable", False
+    elif empty_groups > 1:
+        yield "confusable", "empty"
+    else:
+        yield "confusable", "joined"
 
 
-def _shards(row: Row, details: random.Random) -> Shards:
-    ranks, targets = row["ranks"], list(range(6))
-    if row["relayout"] == "swap":  # of two shards that are on different ranks at any world size, or nothing changes
-        ranks = (1, 0) if ranks == (1, 1) else ranks
+def _build_redistributed(row: Row, details: random.Random) -> Program:
+    return _build(_PLAIN_SETUP | row | {"count": 2, "layout": "rows"}, details, Redistributed)
+
+
+def _build_shards(row: Row, details: random.Random) -> Shards:
+    ranks = row["ranks"]
+    targets = list(range(6))
+    if row["relayout"] == "swap":  # the two shards must be on different ranks at any world size, or nothing changes
+        if ranks == (1, 1):
+            ranks = (1, 0)
         targets = [at for at, (one, other) in enumerate(itertools.pairwise(ranks)) if abs(one - other) == 1]
-    cut = [Shard(rank, details.randrange(2, 5) if row["uneven"] else 2) for rank in ranks]
+    shards = []
+    for rank in ranks:
+        rows = details.randrange(2, 5) if row["uneven"] else 2
+        shards.append(Shard(rank, rows))
     return Shards(
         details.randrange(100),
-        cut,
+        shards,
         target=details.choice(targets),
         overwritten=details.random() < 0.5,
         **fields(row, Shards),
     )
 
 
-def designs(settings: Settings) -> list[Design]:
+def _read_shards(case: Shards) -> Iterator[tuple[str, Any]]:
+    yield "ranks", tuple(shard.rank for shard in case.shards)
+    yield "uneven", any(shard.rows != 2 for shard in case.shards)
+
+
+def _programs_design(device_type: str) -> Design:
     features, constraints = dict(_FEATURES), list(_CONSTRAINTS)
-    if settings.placement.device != "cpu":
-        features["optimizer"] = (*(one for one in _SETUP["optimizer"] if one is not _WITH_SCALARS), "NAdam", "ASGD")
+    if device_type != "cpu":
+        # NAdam has a constraint of its own there, so it cannot count as one value with ASGD.
+        others = [value for value in _SETUP["optimizer"] if value is not _WITH_SCALARS]
+        features["optimizer"] = (*others, "NAdam", "ASGD")
         features["options_capturable"] = (None, True)
         constraints += [
-            lambda options_capturable, optimizer: not options_capturable or optimizer in ("Adam", "AMSGrad"),
+            lambda options_capturable, optimizer: not options_capturable or _is_adam(optimizer),
             *excludes("options_capturable", "layout"),
-            # NAdam keeps `mu_product` on the CPU, and the cast in torch.optim's load moves it to the card.
-            *(
-                Rule((load, "precision", "optimizer"), lambda on, precision, o: not on or precision or o != "NAdam")
-                for load in _LOADS
-            ),
+            *map(_nadam_needs_precision, _LOADS),
         ]
-    programs = Design(
+    return Design(
         kinds=(Program, Param),
         features=features,
         constraints=constraints,
@@ -413,8 +555,11 @@ def designs(settings: Settings) -> list[Design]:
         explored=4,
         density=0.1,
     )
-    # Each case takes a tenth of a second on every rank, so these meet the set-up only.
-    redistributed = Design(
+
+
+def _redistributed_design() -> Design:
+    """Each case takes a tenth of a second on every rank, so these vary only the set-up."""
+    return Design(
         kinds=(Redistributed, Param),
         features={
             "onto": ("same", "fewer", "more"),
@@ -427,11 +572,14 @@ def designs(settings: Settings) -> list[Design]:
             "names": Feature(("", "dotted"), "named.dcp.resume"),
         },
         constraints=[],
-        build=lambda row, details: _build(_PLAIN | row | {"count": 2, "layout": "rows"}, details, Redistributed),
+        build=_build_redistributed,
         base=("named.dcp.resume",),
         read=_read,
     )
-    shards = Design(
+
+
+def _shards_design() -> Design:
+    return Design(
         kinds=(Shards,),
         features={
             "ranks": (
@@ -450,17 +598,14 @@ def designs(settings: Settings) -> list[Design]:
         constraints=[
             *excludes("recount", "relayout"),
             requires("atomic", "recount", "relayout"),
-            *excludes("relayout", "atomic", when="reordered".__eq__),
+            *excludes("relayout", "atomic", when=lambda value: value == "reordered"),
         ],
-        build=_shards,
+        build=_build_shards,
         base=("named.shards.load",),
         anchors={"named.shards.layout": [{"relayout": "swap"}]},
-        read=lambda case: [
-            ("ranks", tuple(s.rank for s in case.shards)),
-            ("uneven", any(s.rows != 2 for s in case.shards)),
-        ],
+        read=_read_shards,
     )
-    return [programs, redistributed, shards]
 
 
-_PLAIN = {name: getattr(values, "values", values)[0] for name, values in _SETUP.items()}
+def designs(settings: Settings) -> list[Design]:
+    return [_programs_design(settings.placement.device), _redistributed_design(), _shards_design()]

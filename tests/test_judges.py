@@ -15,15 +15,15 @@ from conformance.parts.functional.cases import Trajectory, Weight
 from conformance.parts.functional.operations import Steps
 from conformance.parts.named.cases import Param, Program
 from conformance.parts.named.optimizers import WRAPPED
-from conformance.parts.named.side import Side
+from conformance.parts.named.side import OptimizerSide
 from conformance.parts.replicate.masses import Masses
 from conformance.ranks import run_on_ranks
 
 
 def trained(case, names):
-    side = Side(Subject(None, torch.device("cpu")), case)
+    side = OptimizerSide(Subject(None, torch.device("cpu")), case)
     side.create_params(set())
-    side.build_plain([(names, {})], {"lr": 0.1, **side.wrapped.base})
+    side.build_plain([(names, {})], {"lr": 0.1, **side.wrapped.base_options})
     side.run("for step in range(3):\n    set_gradients(params, step)\n    optimizer.step()")
     return side.params
 
@@ -62,7 +62,7 @@ def test_a_complex_weight_that_diverges_may_be_decayed_as_two_real_ones():
         ops=[Steps(4)],
     )
     with tally.counting() as counted:
-        judge.play(Subject(reference, torch.device("cpu")), case)
+        judge.run_and_compare(Subject(reference, torch.device("cpu")), case)
     assert counted.comparisons
 
 
@@ -71,7 +71,7 @@ def test_a_global_step_hook_does_not_reach_the_functional_judge():
         optimizer.param_groups[0]["params"][0].mul_(0.5)
 
     with register_optimizer_step_post_hook(halve), tally.counting() as counted:
-        judge.play(Subject(reference, torch.device("cpu")), Trajectory(ops=[Steps(2)]))
+        judge.run_and_compare(Subject(reference, torch.device("cpu")), Trajectory(ops=[Steps(2)]))
     assert counted.comparisons
 
 

@@ -154,7 +154,7 @@ def test_hypothesis_goes_on_from_the_state_that_a_case_has_reached():
 
 def test_every_optimizer_and_layer_is_drawn():
     stock = {cls for cls in vars(torch.optim).values() if isinstance(cls, type) and cls is not torch.optim.Optimizer}
-    assert stock <= {wrapped.build for wrapped in WRAPPED.values()}
+    assert stock <= {wrapped.cls for wrapped in WRAPPED.values()}
     assert {case.optimizer for id in catalogue.CLAUSES if "load." in id for case in cases(id)} == WRAPPED.keys() - {
         "LBFGS"
     }

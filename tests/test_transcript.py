@@ -11,8 +11,9 @@ from conformance import reproducer
 from conformance.clauses import transcript
 from conformance.clauses.subject import Subject
 from conformance.parts import catalogue
-from conformance.parts.named.judge import Twins
-from conformance.parts.named.side import Side
+from conformance.parts.named.judge import run_operations
+from conformance.parts.named.pair import OptimizerPair
+from conformance.parts.named.side import OptimizerSide
 from conformance.ranks import Worlds
 from conformance.reports import html, terminal
 from conformance.runner.clause_runner import ClauseRunner
@@ -70,10 +71,12 @@ def test_a_transcript_run_again_gives_the_same_weights():
     assert len(cases) > 30
     for case in cases:
         transcript.clear()
-        twins = Twins(subject, case).construct().play(case.ops)
-        again = Side(subject, case, reference.NamedOptimizer)
+        pair = OptimizerPair(subject, case)
+        pair.build_tested()
+        run_operations(pair, case.ops)
+        again = OptimizerSide(subject, case, reference.NamedOptimizer)
         exec("\n".join(transcript.lines()), again.names)
-        assert all(torch.equal(again.params[name], param) for name, param in twins.theirs.params.items())
+        assert all(torch.equal(again.params[name], param) for name, param in pair.tested.params.items())
 
 
 def test_a_crash_has_the_calls_that_the_reference_takes(tmp_path):

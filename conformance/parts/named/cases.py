@@ -1,18 +1,19 @@
-"""A named-optimizer case: parameters, an optimizer, and a program of operations. Each feature names its owner."""
+"""A named-optimizer case: parameters, an optimizer, and a list of operations.
+
+A field that is declared `owned` names the clause that is blamed if a case fails because of that field.
+"""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from conformance.clauses.case import Case, Operation, fixed, possible
 from conformance.clauses.ownership import owned
 
 from .optimizers import WRAPPED
 
-if TYPE_CHECKING:
-    from .judge import Twins
-
-GLUES = ("/", ",", ".", " ", "|", "", ", ", "\0", ";", "\n", "+", ":", "_", "-")  # that might join a group's names
-_DEMANDS = ("live_groups", "stateless", "precision", "identity", "atomic_loads", "atomic_adds")
+# An implementation might join a group's names with one of these, to make a key for the group.
+SEPARATORS = ("/", ",", ".", " ", "|", "", ", ", "\0", ";", "\n", "+", ":", "_", "-")
+_STRICT_FLAGS = ("live_groups", "stateless", "precision", "identity", "atomic_loads", "atomic_adds")
 
 
 @dataclass(frozen=True)
@@ -23,34 +24,41 @@ class Param:
     group: int | None = 0  # wraps around; None: in no group
     frozen: bool = owned("named.step", False)
     transposed: bool = owned("named.step", False)  # not contiguous
-    plain_tensor: bool = owned("named.step", False)  # no nn.Parameter
+    plain_tensor: bool = owned("named.step", False)  # a Tensor, not an nn.Parameter
     masked: bool = owned("named.step", False)  # one entry is -inf
     alias: str | None = owned("named.tied", None)  # a second name
 
 
-class State:
-    """Where a program stands. `used` are the case's demands that have had an effect."""
+class ProgramState:
+    """What the operations so far have done to the optimizer. It is tracked without running them."""
 
     def __init__(self, case: "Program") -> None:
-        self.case, self.wrapped = case, WRAPPED[case.optimizer]
-        self.groups = [
-            [p.name for p in case.params if p.group is not None and p.group % len(case.groups) == index]
-            for index in range(len(case.groups))
-        ] or [[param.name for param in case.params]]
+        self.case = case
+        self.wrapped = WRAPPED[case.optimizer]
+        self.groups = _names_by_group(case)
         self.frozen = {param.name for param in case.params if param.frozen}
-        self.with_state = set(self.grouped if self.wrapped.eager else ())
-        self.scheduler, self.hooked, self.loaded, self.rebuilt, self.over = "", *[False] * 4
-        self.copied = bool(case.copied)
+        self.with_state: set[str] = set()  # the parameters that have optimizer state
+        if self.wrapped.creates_state_in_init:
+            self.with_state.update(self.grouped)
+        self.looked_at: set[str] = set()  # reading their state has left an entry, which may be empty
         self.steps = 0
-        self.looked_at: set[str] = set()
-        self.used: set[str] = set()
+        self.scheduler = ""
+        self.has_step_hooks = False
+        self.loaded = False
+        self.rebuilt = False  # the optimizer was replaced by one with other defaults
+        self.copied = bool(case.copied)
+        self.finished = False  # no operation may follow
+        self.used_flags: set[str] = set()  # the case's strict flags that have had an effect
 
     @property
     def grouped(self) -> list[str]:
-        return [name for names in self.groups for name in names]
+        names = []
+        for group in self.groups:
+            names += group
+        return names
 
     @property
-    def spare(self) -> list[str]:
+    def ungrouped(self) -> list[str]:
         grouped = self.grouped
         return [param.name for param in self.case.params if param.name not in grouped]
 
@@ -62,41 +70,77 @@ class State:
     def has_other_dtypes(self) -> bool:
         """Whether some state has another dtype than its parameter, or is sparse."""
         dtypes = {param.dtype for param in self.case.params}
-        overcounted = self.steps > 256 and "bfloat16" in dtypes  # the count of steps is such state too
-        return overcounted or self.wrapped.foreign_state or (self.wrapped.own_dtypes and dtypes != {"float32"})
+        if self.steps > 256 and "bfloat16" in dtypes:  # bfloat16 cannot hold such a step count
+            return True
+        return self.wrapped.has_other_dtypes(dtypes)
 
     @property
-    def is_confusable(self) -> bool:
-        """Whether two groups would have one key if their names were joined."""
-        groups = [sorted(names) for names in self.groups]
-        return len(groups) > 1 and any(len(set(map(glue.join, groups))) < len(groups) for glue in GLUES)
+    def has_tied_state(self) -> bool:
+        """Whether a parameter with two names has optimizer state."""
+        return any(param.name in self.with_state for param in self.case.tied_params)
 
-    def names(self, indices: list[int]) -> list[str]:
-        return list(dict.fromkeys(self.case.params[index % len(self.case.params)].name for index in indices))
+    @property
+    def has_ambiguous_groups(self) -> bool:
+        """Whether two groups would get the same key if their names were joined by a separator."""
+        if len(self.groups) < 2:
+            return False
+        for separator in SEPARATORS:
+            keys = {separator.join(sorted(names)) for names in self.groups}
+            if len(keys) < len(self.groups):
+                return True
+        return False
+
+    def names_at(self, indices: list[int]) -> list[str]:
+        """The names of these parameters, each once. An index wraps around."""
+        names = []
+        for index in indices:
+            name = self.case.params[index % len(self.case.params)].name
+            if name not in names:
+                names.append(name)
+        return names
+
+    def add_state(self, names: set[str]) -> None:
+        """Note that these parameters have taken a step."""
+        if self.wrapped.stateful:
+            self.with_state |= names
+
+
+def _names_by_group(case: "Program") -> list[list[str]]:
+    if not case.groups:
+        return [[param.name for param in case.params]]
+    groups: list[list[str]] = [[] for _ in case.groups]
+    for param in case.params:
+        if param.group is not None:
+            groups[param.group % len(groups)].append(param.name)
+    return groups
 
 
 class Op(Operation):
-    """`run` acts on both sides, and finds the state as it was before the operation."""
+    """The base of the classes in `operations/`."""
 
-    def ready(self, state: State) -> bool:
+    def ready(self, state: ProgramState) -> bool:
+        """Whether the operation makes sense at this point."""
         return True
 
-    def needs(self, state: State) -> set[str]:
-        """The demands without which an implementation need not get it right."""
+    def required_flags(self, state: ProgramState) -> set[str]:
+        """The strict flags that the case must have, because core does not require this to work."""
         return set()
 
-    def change(self, state: State) -> None:
+    def update_state(self, state: ProgramState) -> None:
         pass
 
-    def run(self, twins: "Twins") -> None:
+    def run(self, pair: Any) -> None:
+        """Make the calls on an `OptimizerPair`, and compare. `pair.state` is still the one before this operation."""
         raise NotImplementedError
 
-    def possible(self, state: State) -> bool:
-        return not state.over and self.ready(state) and all(getattr(state.case, name) for name in self.needs(state))
+    def possible(self, state: ProgramState) -> bool:
+        if state.finished or not self.ready(state):
+            return False
+        return all(getattr(state.case, flag) for flag in self.required_flags(state))
 
-    def advance(self, state: State) -> None:
-        state.used |= self.needs(state)
-        self.change(state)
+    def advance(self, state: ProgramState) -> None:
+        state.used_flags |= self.required_flags(state)
+        self.update_state(state)
 
 
 @dataclass(frozen=True)
@@ -110,14 +154,14 @@ class Program(Case):
     scale: float = owned("named.step", 1.0)  # of all gradients
     given: str = owned("named.construct", "", by_value=True)  # the form of named_parameters
     passing: str = owned("named.construct", "", by_value=True)  # how the optimizer and its options are passed
-    groups: list[dict[str, Any]] = owned("named.groups.forms", [])  # their options; none: no `param_groups`
+    groups: list[dict[str, Any]] = owned("named.groups.forms", [])  # their options; empty: no `param_groups`
     form: str = owned("named.groups.forms", "", by_value=True)  # of each group's `params`
     in_tuple: bool = owned("named.groups.forms", False)
     in_generator: bool = owned("named.groups.generator", False)
     listed_twice: bool = owned("named.tied", False)  # a tied parameter is in its group under both names
     copied: str = owned("named.protocol", "", by_value=True)  # each new optimizer is replaced by its copy at once
     layout: str = owned("named.dtensor.resume", "")  # by fully_shard: rows, columns or hybrid
-    # What the case demands beyond core. An operation that needs one is not possible without it.
+    # The strict flags: what the case requires beyond core. An operation that needs one is dropped without it.
     live_groups: bool = owned("named.load.live-groups", False)
     stateless: bool = owned("named.load.stateless", False)
     precision: bool = owned("named.load.precision", False)
@@ -130,20 +174,39 @@ class Program(Case):
     def on_ranks(self) -> bool:
         return bool(self.layout)
 
+    @property
+    def tied_params(self) -> list[Param]:
+        return [param for param in self.params if param.alias is not None]
+
     def fits(self, world_size: int) -> bool:
         return self.layout != "hybrid" or (world_size >= 4 and world_size % 2 == 0)
 
-    def start(self) -> State:
-        return State(self)
+    def start(self) -> ProgramState:
+        return ProgramState(self)
 
     def effective(self) -> Self:
-        ops = possible(self.ops, state := self.start()) if self.params else []
-        unused: dict[str, Any] = dict.fromkeys(set(_DEMANDS) - state.used, False) if self.params else {}
+        changes: dict[str, Any] = {"ops": []}
+        if self.params:
+            state = self.start()
+            changes["ops"] = possible(self.ops, state)
+            for flag in _STRICT_FLAGS:
+                if flag not in state.used_flags:
+                    changes[flag] = False
         if not self.groups:
-            unused |= {"form": "", "in_tuple": False, "in_generator": False}
-        if not self.groups or all(param.alias is None or param.group is None for param in self.params):
-            unused["listed_twice"] = False
-        return replace(self, ops=ops, **unused)
+            changes.update(form="", in_tuple=False, in_generator=False, listed_twice=False)
+        if all(param.group is None for param in self.tied_params):
+            changes["listed_twice"] = False
+        return replace(self, **changes)
+
+    def with_required_flags(self) -> Self:
+        """For a case from a reproducer in format 1, which had no strict flags: set those that its operations need."""
+        state = replace(self, live_groups=True, precision=True, identity=True).start()
+        flags: dict[str, Any] = {}
+        for op in self.ops:
+            if op.possible(state):
+                flags.update(dict.fromkeys(op.required_flags(state), True))
+                op.advance(state)
+        return replace(self, **flags).effective()
 
 
 @dataclass(frozen=True)
@@ -153,7 +216,10 @@ class Redistributed(Program):
     onto: str = owned("named.dcp.resume", "")
 
     def effective(self) -> Self:
-        return replace(super().effective(), layout="rows" if self.onto else self.layout)
+        case = super().effective()
+        if self.onto:
+            return replace(case, layout="rows")
+        return case
 
     @property
     def on_ranks(self) -> bool:
@@ -168,7 +234,7 @@ class Fsdp(Case):
     sharded_state: bool = False
     original_params: bool = False
     groups: bool = False  # one for each parameter, in another order than the model's
-    primed: bool = owned("named.init-state", False)
+    primed: bool = owned("named.init-state", False)  # the new optimizer gets its state from init_state()
     hooks: bool = owned("named.protocol", False)
 
 
@@ -180,13 +246,16 @@ class Shard:
 
 @dataclass(frozen=True)
 class Shards(Case):
-    """Optimizer state that is a `ShardedTensor`, cut along `dim`. The checkpoint's is recounted or laid out anew."""
+    """Optimizer state that is a `ShardedTensor`, cut along `dim`.
+
+    `recount` gives the checkpoint another number of local shards, and `relayout` other offsets or sizes.
+    """
 
     shards: list[Shard] = field(default_factory=lambda: [Shard(0), Shard(1)])
     dim: int = owned("named.shards.load", 0)
     dtype: str = owned("named.shards.load", "float32")
     target: int = 0  # the shard at which the change is made
-    overwritten: bool = owned("named.load.in-place", False)  # the checkpoint, after the load
+    overwritten: bool = owned("named.load.in-place", False)  # the checkpoint is overwritten after the load
     recount: str = owned("named.shards.count", "", by_value=True)
     relayout: str = owned("named.shards.layout", "", by_value=True)
     atomic: bool = owned("named.shards.atomic", False)

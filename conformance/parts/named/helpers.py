@@ -1,4 +1,4 @@
-"""What the lines of a transcript call, besides PyTorch."""
+"""The functions that the lines of a transcript can call, besides PyTorch's."""
 
 import io
 import random
@@ -19,8 +19,8 @@ Checkpoint = dict[str, Any]
 Params = dict[str, Tensor]
 
 
-class Data:
-    """Numbers that depend on the case's seed."""
+class SeededData:
+    """Weights and gradients that depend only on the case's seed, so both sides get the same."""
 
     def __init__(self, subject: Subject, seed: int, sparse: bool, scale: float) -> None:
         self._subject, self._seed, self._sparse, self._scale = subject, seed, sparse, scale
@@ -34,23 +34,31 @@ class Data:
             param.grad = None
             if param.requires_grad and name not in but:
                 values = self._subject.random(param.shape, param.dtype, self._seed, name, seed)
-                values = like(param, values if scale == 1 else values * scale)
-                param.grad = _by_rows(values) if self._sparse else values
+                if scale != 1:
+                    values = values * scale
+                values = laid_out_like(param, values)
+                if self._sparse:
+                    values = _as_sparse_rows(values)
+                param.grad = values
 
-    def step_elsewhere(self, optimizer: Any, params: Params, names: Collection[str]) -> None:
-        """Gives `names` state that has nothing to do with the run, and leaves the weights as they were."""
-        weights, flags = cloned(params), [param.requires_grad for param in params.values()]
+    def perturb_optimizer_state(self, optimizer: Any, params: Params, names: Collection[str]) -> None:
+        """Step `names` on unrelated gradients, then restore the weights. Only the optimizer's state has changed."""
+        weights = cloned(params)
+        flags = [param.requires_grad for param in params.values()]
         for name, param in params.items():
             param.requires_grad_(name in names)
         self.set_gradients(params, "elsewhere")
         optimizer.step()
         for param, flag in zip(params.values(), flags, strict=True):
             param.requires_grad_(flag)
-        put(params, weights)
+        copy_weights(params, weights)
 
 
-def _by_rows(values: Tensor) -> Tensor:
-    """As an embedding's gradient, with a row that comes twice. Given single elements, torch writes beyond a slice."""
+def _as_sparse_rows(values: Tensor) -> Tensor:
+    """Like an embedding's gradient, with one row repeated.
+
+    Not by single elements: adding those to a slice of a buffer, torch writes out of bounds.
+    """
     rows = torch.tensor([*range(len(values)), 0], device=values.device)
     return torch.sparse_coo_tensor(
         rows[None], torch.cat([values, values[-1:] / 3]), values.shape, check_invariants=True
@@ -58,7 +66,7 @@ def _by_rows(values: Tensor) -> Tensor:
 
 
 class Closure:
-    """Notes the grad mode of each call."""
+    """Records the grad mode of each call."""
 
     def __init__(self, set_gradients: Callable[..., None], params: Params, returns: object) -> None:
         self._set_gradients, self._params, self._returns = set_gradients, params, returns
@@ -75,43 +83,50 @@ def factory(params: Any, cls: Any, marker: str, *, extra: str, **options: Any) -
     return cls(params, **options)
 
 
-def inverse(epoch: int) -> float:
+def inverse_decay(epoch: int) -> float:
     return 1 / (1 + epoch)
 
 
-def like(model: Tensor, values: Tensor) -> Tensor:
-    """Whole `values`, laid out as `model` is. Not collective."""
-    if isinstance(model, DTensor):
-        return distribute_tensor(values, model.device_mesh, model.placements, src_data_rank=None)
-    return values if model.is_contiguous() else torch.empty_like(model, requires_grad=False).copy_(values)
+def laid_out_like(param: Tensor, values: Tensor) -> Tensor:
+    """The full tensor `values`, with the strides or the sharding of `param`. Makes no collective call."""
+    if isinstance(param, DTensor):
+        return distribute_tensor(values, param.device_mesh, param.placements, src_data_rank=None)
+    if param.is_contiguous():
+        return values
+    return torch.empty_like(param, requires_grad=False).copy_(values)
 
 
 @torch.no_grad()
-def put(params: Params, weights: Params) -> None:
+def copy_weights(params: Params, weights: Params) -> None:
     for name, param in params.items():
         param.copy_(weights[name])
 
 
 def slices_of_one_buffer(params: Params) -> Params:
     slices = in_one_buffer([param.detach() for param in params.values()])
-    return {
-        name: nn.Parameter(values, param.requires_grad)
-        if isinstance(param, nn.Parameter)
-        else values.requires_grad_(param.requires_grad)
-        for (name, param), values in zip(params.items(), slices, strict=True)
-    }
+    sliced: Params = {}
+    for (name, param), values in zip(params.items(), slices, strict=True):
+        if isinstance(param, nn.Parameter):
+            sliced[name] = nn.Parameter(values, param.requires_grad)
+        else:
+            sliced[name] = values.requires_grad_(param.requires_grad)
+    return sliced
 
 
 def fully_sharded(params: Params, layout: str, ranks: int = 0) -> Params:
-    """Over the first `ranks`, or all."""
+    """Shard over the first `ranks` ranks, or over all of them if that is 0."""
     size = torch.distributed.get_world_size()
     if layout == "hybrid":
         mesh = hardware.mesh((2, size // 2), ("replicate", "shard"))
+    elif ranks:
+        mesh = hardware.mesh_of(tuple(range(ranks)))
     else:
-        mesh = hardware.mesh_of(tuple(range(ranks))) if ranks else hardware.mesh((size,))
+        mesh = hardware.mesh((size,))
 
     def placement(param: nn.Parameter) -> Shard:
-        return Shard(int(layout == "columns" and param.dim() > 1 and param.shape[1] % mesh.size(-1) == 0))
+        if layout == "columns" and param.dim() > 1 and param.shape[1] % mesh.size(-1) == 0:
+            return Shard(1)
+        return Shard(0)
 
     holder = nn.Module()
     for index, param in enumerate(params.values()):
@@ -128,49 +143,74 @@ def through_a_file(checkpoint: Checkpoint, map_location: str | None = None) -> C
 
 
 def cloned(value: Any, change: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """A copy of nested containers, with `change` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return change(value.detach())
     if isinstance(value, Mapping):
         items = {key: cloned(item, change) for key, item in value.items()}
-        return type(value)(items) if isinstance(value, Counter | OrderedDict) else items
+        if isinstance(value, Counter | OrderedDict):
+            return type(value)(items)
+        return items
     if type(value) in (list, tuple):
         return type(value)(cloned(item, change) for item in value)
-    return change(value.detach()) if isinstance(value, Tensor) else value
+    return value
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor / 2
+    return tensor.clone()
 
 
 def with_other_values(checkpoint: Checkpoint) -> Checkpoint:
-    """A sound checkpoint that differs in all state and in every group, so that any part of it shows once loaded."""
-    other = cloned(
-        checkpoint, lambda tensor: tensor / 2 if tensor.is_floating_point() or tensor.is_complex() else tensor.clone()
-    )
+    """A valid checkpoint that differs in all state and in every group, so that loading any part of it shows."""
+    other = cloned(checkpoint, _halved)
     for name, state in other["state"].items():
-        state.update({"step": checkpoint["state"][name]["step"] + 1} if "step" in state else {})
+        if "step" in state:
+            state["step"] = checkpoint["state"][name]["step"] + 1
     for group in other["param_groups"]:
         group["lr"] = group["lr"] / 2 + 0.0078125
     return other
 
 
-def reversed_but_for_the_empty(groups: list[Any], members: Callable[[Any], Any]) -> list[Any]:
-    empty = iter([group for group in groups if not members(group)])
-    return [group if members(group) else next(empty) for group in reversed(groups)]
+def reverse_groups(groups: list[Any], members: Callable[[Any], Any]) -> list[Any]:
+    """Empty groups keep their order among themselves, because a load can match them only by that."""
+    empty = [group for group in groups if not members(group)]
+    result = []
+    for group in reversed(groups):
+        if members(group):
+            result.append(group)
+        else:
+            result.append(empty.pop(0))
+    return result
 
 
 def shuffled(checkpoint: Checkpoint) -> Checkpoint:
-    """The same content with every order changed that carries no meaning."""
-    groups = reversed_but_for_the_empty(checkpoint["param_groups"], lambda group: group["params"])
-    states = list(checkpoint["state"].items())
-    random.Random(len(states)).shuffle(states)
-    return {
-        **checkpoint,
-        "state": {name: dict(reversed(state.items())) for name, state in reversed(states)},
-        "param_groups": [dict(reversed(group.items())) for group in groups],
-    }
+    """The same content, with every order changed that carries no meaning."""
+    entries = list(checkpoint["state"].items())
+    random.Random(len(entries)).shuffle(entries)
+    state = {}
+    for name, entry in reversed(entries):
+        state[name] = dict(reversed(entry.items()))
+    groups = []
+    for group in reverse_groups(checkpoint["param_groups"], lambda group: group["params"]):
+        groups.append(dict(reversed(group.items())))
+    return {**checkpoint, "state": state, "param_groups": groups}
 
 
 def overwrite(value: Any) -> None:
-    """All that is mutable in a checkpoint."""
+    """Destroy all that is mutable in a checkpoint. An optimizer that still shares any of it then goes wrong."""
     if isinstance(value, Tensor):
-        value.zero_() if value.is_sparse else value.fill_(1)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+        if value.is_sparse:
+            value.zero_()
+        else:
+            value.fill_(1)
+    elif isinstance(value, dict):
+        overwrite(tuple(value.values()))
+        value.clear()
+    elif isinstance(value, list):
+        overwrite(tuple(value))
+        value.clear()
+    elif isinstance(value, tuple):
+        for item in value:
             overwrite(item)
-        if not isinstance(value, tuple):
-            value.clear()

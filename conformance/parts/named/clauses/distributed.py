@@ -15,10 +15,14 @@ from conformance.compare.gathering import whole
 from conformance.ranks import hardware
 
 from ..cases import TWO_GROUPS, Param, Program, Redistributed
-from ..helpers import like
-from ..judge import Twins, play
+from ..comparisons import compare_after_load
+from ..helpers import laid_out_like
+from ..judge import run_and_compare, run_operations
 from ..operations import Resume, Step
-from ..side import Side
+from ..pair import OptimizerPair
+from ..side import OptimizerSide
+
+FullState = dict[tuple[str, str], torch.Tensor]  # by the parameter's name and the state's key
 
 _UNEVEN = [Param("b", (5, 2)), Param("a", (1,))]
 
@@ -33,7 +37,7 @@ _UNEVEN = [Param("b", (5, 2)), Param("a", (1,))]
 )
 def dtensor_resume(subject: Subject, case: Program) -> None:
     """With `fully_shard` parameters, resume is exact and placements are kept."""
-    play(subject, case)
+    run_and_compare(subject, case)
 
 
 def _share_files(folder: Path) -> None:
@@ -54,48 +58,65 @@ def _share_files(folder: Path) -> None:
 )
 def dcp_resume(subject: Subject, case: Redistributed) -> None:
     """Round-trips through `torch.distributed.checkpoint`, also into another world size."""
-    if not (case := case.effective()).onto:
-        return play(subject, case)
+    case = case.effective()
+    if not case.onto:
+        run_and_compare(subject, case)
+        return
     size = subject.world_size
-    savers, loaders = size - (case.onto == "more"), size - (case.onto == "fewer")
-    groups = {ranks: hardware.subgroup(tuple(range(ranks))) for ranks in (size, size - 1)}
+    saving_ranks, loading_ranks = size, size
+    if case.onto == "more":
+        saving_ranks -= 1
+    elif case.onto == "fewer":
+        loading_ranks -= 1
+    process_groups = {ranks: hardware.subgroup(tuple(range(ranks))) for ranks in (size, size - 1)}
 
-    def trained_on(ranks: int, folder: str) -> Twins:
-        twins = Twins(subject, case, ranks=ranks).construct().play([*case.ops, Step()])
-        twins.theirs.names |= {"dcp": dcp, "folder": folder, "group": groups[ranks]}
-        return twins
+    def trained_on(ranks: int, folder: str) -> OptimizerPair:
+        pair = OptimizerPair(subject, case, ranks)
+        pair.build_tested()
+        run_operations(pair, [*case.ops, Step()])
+        pair.tested.names.update(dcp=dcp, folder=folder, group=process_groups[ranks])
+        return pair
 
     with tempfile.TemporaryDirectory() as folder:
-        expected: list[Any] = [None]
-        if subject.rank < savers:
-            saver = trained_on(savers, folder)
-            saver.theirs.run(
+        saved: list[Any] = [None]
+        if subject.rank < saving_ranks:
+            saver = trained_on(saving_ranks, folder)
+            saver.tested.run(
                 "dcp.save({'optimizer': optimizer.state_dict()}, checkpoint_id=folder, process_group=group)"
             )
-            expected = [_gathered(saver.plain)]
-        dist.broadcast_object_list(expected, src=0)
+            saved = [_gather_state(saver.plain)]
+        dist.broadcast_object_list(saved, src=0)
         _share_files(Path(folder))
-        if subject.rank < loaders:
-            loader = trained_on(loaders, folder)
-            loader.restart()
-            loader.stray()
-            loader.theirs.run("checkpoint = {'optimizer': optimizer.state_dict()}")
-            loader.theirs.run("dcp.load(checkpoint, checkpoint_id=folder, process_group=group)")
-            # What dcp.load wrote in place must not hide a load_state_dict that does nothing.
-            loader.theirs.run("checkpoint = cloned(checkpoint['optimizer'])")
-            loader.stray()
-            loader.load()
-            _scatter(expected[0], loader.plain)
-            loader.compare_loaded()
-            loader.play([Step(2)])
+        if subject.rank < loading_ranks:
+            loader = trained_on(loading_ranks, folder)
+            _restart_from_dcp(loader)
+            # Another sharding may round differently, so the plain optimizer takes over the numbers that were saved.
+            _scatter_state(saved[0], loader.plain)
+            compare_after_load(loader)
+            run_operations(loader, [Step(2)])
 
 
-def _gathered(side: Side) -> dict[tuple[str, str], torch.Tensor]:
-    states = side.state().items()
-    return {(name, key): whole(v).cpu() for name, state in states for key, v in state.items() if isinstance(v, DTensor)}
+def _restart_from_dcp(pair: OptimizerPair) -> None:
+    pair.restart()
+    pair.perturb_optimizer_state()
+    pair.tested.run("checkpoint = {'optimizer': optimizer.state_dict()}")
+    pair.tested.run("dcp.load(checkpoint, checkpoint_id=folder, process_group=group)")
+    # What dcp.load wrote in place must not hide a load_state_dict that does nothing.
+    pair.tested.run("checkpoint = cloned(checkpoint['optimizer'])")
+    pair.perturb_optimizer_state()
+    pair.load()
 
 
-def _scatter(values: dict[tuple[str, str], torch.Tensor], side: Side) -> None:
-    """Another sharding may round differently, so the judge takes over the very numbers that were saved."""
-    for (name, key), value in values.items():
-        side.optimizer.state[side.params[name]][key] = like(side.params[name], value.to(side["device"]))
+def _gather_state(side: OptimizerSide) -> FullState:
+    full = {}
+    for name, state in side.state_by_name().items():
+        for key, value in state.items():
+            if isinstance(value, DTensor):
+                full[name, key] = whole(value).cpu()
+    return full
+
+
+def _scatter_state(full: FullState, side: OptimizerSide) -> None:
+    for (name, key), value in full.items():
+        param = side.params[name]
+        side.optimizer.state[param][key] = laid_out_like(param, value.to(side["device"]))

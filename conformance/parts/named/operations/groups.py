@@ -1,7 +1,7 @@
-"""Groups: their options, adding one, and those that must be refused."""
+"""Parameter groups: changing their options, adding one, and invalid ones that must be refused."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from conformance import causes
 from conformance.clauses.case import index
@@ -10,14 +10,14 @@ from conformance.clauses.subject import trusted
 from conformance.clauses.transcript import call
 from conformance.compare import expect, tally
 
-from ..cases import Op, Program, State
-from ..side import keywords
+from ..cases import Op, Program, ProgramState
+from ..comparisons import compare_live_groups
+from ..pair import OptimizerPair
+from ..side import GroupSpec
+from ..source import group_source, options_source
+from .training import UsesParamGroups
 
-if TYPE_CHECKING:
-    from ..judge import Twins
-
-
-# What spoils a group, and the type of the refusal. `taken` is a parameter of another group.
+# The line that makes a group invalid, and the error that must refuse it. `taken` is a parameter of another group.
 FLAWS: dict[str, tuple[str, type[Exception]]] = {
     "no-dict": ("group = group['params']", AssertionError),
     "foreign": ("group['params'].insert({at}, nn.Parameter(randn((5,), '')))", ValueError),
@@ -28,51 +28,56 @@ FLAWS: dict[str, tuple[str, type[Exception]]] = {
     "non-tensor": ("group['params'].insert({at}, 1.5)", TypeError),
     "name": ("group['params'].insert({at}, 'w')", TypeError),
 }
-FLAWS_OF_ADDITIONS = list(FLAWS)[:4]  # for the others no type is required
+FLAWS_REFUSED_BY_ADD = ("no-dict", "foreign", "copy", "repeated")  # `add_param_group` need not refuse the others
 _ALL_FLAWS = FLAWS | {"option": ("group['lr'] = -1.0", ValueError)}  # only the wrapped optimizer can refuse that
 
 
 @dataclass(frozen=True)
-class SetOption(Op):
-    """Without `options`, it sets one of those that a load must restore."""
+class SetOption(UsesParamGroups):
+    """Write `options` into a group. Without them, `key` picks one of the options that a load must restore."""
 
     owner = "named.step"
     group: int = index()
     key: int = index()
     options: dict[str, Any] = field(default_factory=dict)
 
-    def needs(self, state: State) -> set[str]:
-        return {"live_groups"} if state.loaded else set()
-
-    def run(self, twins: "Twins") -> None:
-        others = ({key: value} for key, value in twins.state.wrapped.others.items())
-        choices: list[dict[str, Any]] = [{"lr": 0.05}, {"lr": 0.0}, {"lr": 0.03}, *others]
-        update = call("update", **keywords(self.options or choices[self.key % len(choices)]))
-        at = self.group % len(twins.state.groups)
-        # After a restart, `theirs` may have the group elsewhere.
-        members = [sorted(names) for names, _ in twins.theirs.layout] or [sorted(twins.state.groups[0])]
-        wanted, rank = sorted(twins.state.groups[at]), twins.state.groups[:at].count(twins.state.groups[at])
+    def run(self, pair: OptimizerPair) -> None:
+        choices: list[dict[str, Any]] = [{"lr": 0.05}, {"lr": 0.0}, {"lr": 0.03}]
+        for key, value in pair.state.wrapped.nondefault_options.items():
+            choices.append({key: value})
+        update = call("update", **options_source(self.options or choices[self.key % len(choices)]))
+        at = self.group % len(pair.state.groups)
         with trusted():
-            twins.plain.run(f"optimizer.param_groups[{at}].{update}")
-        twins.theirs.run(
-            f"optimizer.param_groups[{[i for i, one in enumerate(members) if one == wanted][rank]}].{update}"
-        )
+            pair.plain.run(f"optimizer.param_groups[{at}].{update}")
+        pair.tested.run(f"optimizer.param_groups[{_index_in_tested(pair, at)}].{update}")
+
+
+def _index_in_tested(pair: OptimizerPair, plain_index: int) -> int:
+    """A restart may have reordered the implementation's groups. Empty ones keep their order among themselves."""
+    if not pair.tested.group_specs:
+        return 0
+    names = pair.state.groups[plain_index]
+    matches = []
+    for at, group in enumerate(pair.tested.group_specs):
+        if sorted(group.names) == sorted(names):
+            matches.append(at)
+    equal_groups_before = pair.state.groups[:plain_index].count(names)
+    return matches[equal_groups_before]
 
 
 @dataclass(frozen=True)
-class ReadGroups(Op):
+class ReadGroups(UsesParamGroups):
+    """Compare the members and options of `optimizer.param_groups`."""
+
     owner = "named.groups.forms"
 
-    def needs(self, state: State) -> set[str]:
-        return {"live_groups"} if state.loaded else set()
-
-    def run(self, twins: "Twins") -> None:
-        twins.compare_live("param_groups")
+    def run(self, pair: OptimizerPair) -> None:
+        compare_live_groups(pair)
 
 
 @dataclass(frozen=True)
 class AddGroup(Op):
-    """Of `size` parameters that are in no group."""
+    """Call `add_param_group` with `size` parameters that are in no group yet."""
 
     owner = "named.groups.add"
     first: int = index()
@@ -80,101 +85,113 @@ class AddGroup(Op):
     options: dict[str, Any] = owned("named.groups.add", {})
     form: str = owned("named.groups.add", "", by_value=True)
 
-    def ready(self, state: State) -> bool:
-        # A load or a copy gives every torch.optim the default `differentiable`, which only later groups then have.
-        uneven = (state.loaded or state.copied) and not state.wrapped.differentiable
-        return bool(state.spare) and not state.scheduler and not uneven
+    def ready(self, state: ProgramState) -> bool:
+        # A load or a copy adds the default `differentiable` to any optimizer, and only later groups would get it.
+        if (state.loaded or state.copied) and not state.wrapped.has_differentiable_option:
+            return False
+        return bool(state.ungrouped) and not state.scheduler
 
-    def change(self, state: State) -> None:
+    def update_state(self, state: ProgramState) -> None:
         state.groups.append(self._names(state))
 
-    def run(self, twins: "Twins") -> None:
-        names, theirs = self._names(twins.state), twins.theirs
-        # A checkpoint has no defaults, so those of a restarted optimizer are still decoys.
-        options = {**twins.plain.optimizer.defaults, **self.options} if twins.state.rebuilt else self.options
+    def run(self, pair: OptimizerPair) -> None:
+        names = self._names(pair.state)
+        options = self.options
+        if pair.state.rebuilt:  # a checkpoint holds no defaults, so the restarted optimizer's are still wrong
+            options = {**pair.plain.optimizer.defaults, **self.options}
         with trusted():
-            twins.plain.run(f"optimizer.add_param_group({theirs.group(names, options)})")
-        theirs.run(f"optimizer.add_param_group({theirs.group(names, options, self.form)})")
-        theirs.layout.append((names, self.options))
+            pair.plain.run(f"optimizer.add_param_group({group_source(names, options)})")
+        pair.tested.run(f"optimizer.add_param_group({group_source(names, options, self.form)})")
+        pair.tested.group_specs.append(GroupSpec(names, self.options))
 
-    def _names(self, state: State) -> list[str]:
-        at = self.first % len(spare := state.spare)
-        return [*spare[at:], *spare[:at]][: self.size]
+    def _names(self, state: ProgramState) -> list[str]:
+        ungrouped = state.ungrouped
+        at = self.first % len(ungrouped)
+        rotated = ungrouped[at:] + ungrouped[:at]
+        return rotated[: self.size]
 
 
 @dataclass(frozen=True)
 class AddInvalid(Op):
-    """What it leaves behind is open, unless the case demands that it is nothing."""
+    """`add_param_group` must refuse an invalid group.
+
+    With `atomic_adds` the refusal must change nothing. Without, the optimizer may be left broken, so the case ends.
+    """
 
     owner = "named.groups.add"
     flaw: str = owned("named.groups.add", "repeated", by_value=True)
     taken: int = index()
     position: int = index()
 
-    def ready(self, state: State) -> bool:
-        return bool(state.grouped) and (self.flaw != "option" or state.wrapped.checks_groups)
+    def ready(self, state: ProgramState) -> bool:
+        return bool(state.grouped) and (self.flaw != "option" or state.wrapped.validates_groups)
 
-    def needs(self, state: State) -> set[str]:
-        return set() if self.flaw in FLAWS_OF_ADDITIONS else {"atomic_adds"}
+    def required_flags(self, state: ProgramState) -> set[str]:
+        if self.flaw in FLAWS_REFUSED_BY_ADD:
+            return set()
+        return {"atomic_adds"}
 
-    def change(self, state: State) -> None:
-        state.used.add("atomic_adds")
-        state.over = not state.case.atomic_adds
+    def update_state(self, state: ProgramState) -> None:
+        state.used_flags.add("atomic_adds")
+        state.finished = not state.case.atomic_adds
 
     def phase(self, case: Program) -> int:
-        return int(not case.atomic_adds)
+        return 0 if case.atomic_adds else 1
 
-    def run(self, twins: "Twins") -> None:
-        state, what = twins.state, f"adding an invalid group ({self.flaw})"
-        named = _spoil(
-            twins, self.flaw, state.spare, {"lr": 0.3}, state.grouped[self.taken % len(state.grouped)], self.position
-        )
+    def run(self, pair: OptimizerPair) -> None:
+        state = pair.state
+        what = f"adding an invalid group ({self.flaw})"
+        taken = state.grouped[self.taken % len(state.grouped)]
+        error = _make_invalid_group(pair, self.flaw, GroupSpec(state.ungrouped, {"lr": 0.3}), taken, self.position)
 
         def add() -> None:
-            twins.theirs.run("optimizer.add_param_group(group)", "must be refused")
+            pair.tested.run("optimizer.add_param_group(group)", "must be refused")
 
-        if not twins.case.atomic_adds:
-            return expect.refusal(what, add, named)
-        if not twins.raises_and_changes_nothing("a refused add_param_group", add):
-            expect.that(
-                self.flaw not in FLAWS_OF_ADDITIONS,
-                f"{what} was accepted, and must be refused",
-                causes.ACCEPTED_ARGUMENT,
-            )
-            twins.stopped = True
+        if not pair.case.atomic_adds:
+            expect.refusal(what, add, error)
+        elif not pair.raises_and_changes_nothing("a refused add_param_group", add):
+            may_accept = self.flaw not in FLAWS_REFUSED_BY_ADD
+            expect.that(may_accept, f"{what} was accepted, and must be refused", causes.ACCEPTED_ARGUMENT)
+            pair.stopped = True
             tally.missed("named.groups.add-atomic")
-        elif not state.loaded or twins.case.live_groups:
-            twins.compare_live("param_groups")
+        elif not state.loaded or pair.case.live_groups:
+            compare_live_groups(pair)
 
 
 @dataclass(frozen=True)
 class BuildInvalid(Op):
-    """A second optimizer for the same parameters, with one of the groups spoilt."""
+    """The constructor must refuse the case's groups once one of them is made invalid."""
 
     owner = "named.groups.invalid"
     flaw: str = owned("named.groups.invalid", "foreign", by_value=True)
     group: int = index()
     position: int = index()
 
-    def ready(self, state: State) -> bool:
-        return self.flaw != "repeated" or sum(map(bool, state.groups)) > 1
+    def ready(self, state: ProgramState) -> bool:
+        nonempty_groups = len(state.groups) - state.groups.count([])
+        return self.flaw != "repeated" or nonempty_groups > 1
 
-    def run(self, twins: "Twins") -> None:
-        groups, theirs = twins.state.groups, twins.theirs
-        at = self.group % len(groups)
-        elsewhere = [name for index, names in enumerate(groups) if index != at for name in names]
-        named = _spoil(twins, self.flaw, groups[at], {}, (elsewhere or list(theirs.params))[-1], self.position)
-        sources = ("group" if index == at else theirs.group(names, {}) for index, names in enumerate(groups))
-        build = theirs.construction(f"[{', '.join(sources)}]", twins.options)
-        expect.refusal(
-            f"an invalid group ({self.flaw}) at index {at}", lambda: theirs.run(build, "must be refused"), named
-        )
+    def run(self, pair: OptimizerPair) -> None:
+        groups = pair.state.groups
+        invalid_at = self.group % len(groups)
+        sources = []
+        taken = list(pair.tested.params)[-1]  # if no other group has a parameter
+        for at, names in enumerate(groups):
+            if at == invalid_at:
+                sources.append("group")
+                continue
+            sources.append(group_source(names, {}))
+            if names:
+                taken = names[-1]
+        error = _make_invalid_group(pair, self.flaw, GroupSpec(groups[invalid_at], {}), taken, self.position)
+        constructor = pair.tested.constructor_source(f"[{', '.join(sources)}]", pair.options)
+        what = f"an invalid group ({self.flaw}) at index {invalid_at}"
+        expect.refusal(what, lambda: pair.tested.run(constructor, "must be refused"), error)
 
 
-def _spoil(
-    twins: "Twins", flaw: str, names: list[str], options: dict[str, Any], taken: str, position: int
-) -> type[Exception]:
-    edit, named = _ALL_FLAWS[flaw]
-    twins.theirs.run(f"group = {twins.theirs.group(names, options)}")
-    twins.theirs.run(edit.format(at=position % (len(names) + 1), taken=f"params[{taken!r}]"))
-    return named
+def _make_invalid_group(pair: OptimizerPair, flaw: str, valid: GroupSpec, taken: str, position: int) -> type[Exception]:
+    """Sets the variable `group`. Returns the error that must refuse it."""
+    edit, error = _ALL_FLAWS[flaw]
+    pair.tested.run(f"group = {group_source(valid.names, valid.options)}")
+    pair.tested.run(edit.format(at=position % (len(valid.names) + 1), taken=f"params[{taken!r}]"))
+    return error

@@ -1,26 +1,23 @@
 """The rest of what a `torch.optim.Optimizer` offers. The plain optimizer shows what each use must give."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from conformance.clauses.ownership import owned
 from conformance.clauses.transcript import within
 
-from ..cases import Op, State
-from ..layout import goes_unread
-from ..side import COPIES
+from ..cases import Op, ProgramState
+from ..checkpoint_layout import can_read_checkpoint
+from ..comparisons import compare_after_load
+from ..pair import OptimizerPair
+from ..source import COPIES
 from .loading import Load
 
-if TYPE_CHECKING:
-    from ..judge import Twins
-
-
 _PROTOCOL = "named.protocol"
-CLEARINGS = ("", "set_to_none=False", "False", "set_to_none=True")
+ZERO_GRAD_ARGUMENTS = ("", "set_to_none=False", "False", "set_to_none=True")
 _RATES = "sorted(float(group['lr']) for group in o.param_groups)"
 _NEW_GROUPS = "[{**group, 'lr': 0.25} for group in c['param_groups']]"
-# For each way to edit a checkpoint, a hook after the save and one before the load. Each builds on the hook before it.
-EDITS = {
+# The bodies of a hook after the save and of one before the load. `o` is the optimizer, and `c` the checkpoint.
+HOOK_EDITS = {
     "returned": ("{**c, 'mark': [*c['mark'], 2]}", f"{{'state': c['state'], 'param_groups': {_NEW_GROUPS}}}"),
     "in-place": ("c.update(mark=[*c['mark'], 2])", f"c.update(param_groups={_NEW_GROUPS})"),
     "wrapped": ("{'mark': c['mark'], 'inside': c}", "c['inside']"),
@@ -29,43 +26,55 @@ EDITS = {
 
 @dataclass(frozen=True)
 class ZeroGrad(Op):
+    """Call `zero_grad`, and compare the gradients."""
+
     owner = _PROTOCOL
     arguments: str = owned(_PROTOCOL, "", by_value=True)
 
-    def run(self, twins: "Twins") -> None:
-        twins.both(f"set_gradients(params, 0)\noptimizer.zero_grad({CLEARINGS[CLEARINGS.index(self.arguments)]})")
-        twins.same("{name: param.grad for name, param in params.items()}")
+    def run(self, pair: OptimizerPair) -> None:
+        if self.arguments not in ZERO_GRAD_ARGUMENTS:  # it comes from a stored case, and is run as source
+            raise ValueError(f"the arguments of zero_grad must be one of {ZERO_GRAD_ARGUMENTS}, not {self.arguments!r}")
+        pair.run_on_both(f"set_gradients(params, 0)\noptimizer.zero_grad({self.arguments})")
+        pair.expect_same("{name: param.grad for name, param in params.items()}")
 
 
 @dataclass(frozen=True)
 class ReadDefaults(Op):
+    """Compare `optimizer.defaults`."""
+
     owner = _PROTOCOL
 
-    def ready(self, state: State) -> bool:
-        # A load may add a default, and parts the groups' tensor `lr` from the default one that a scheduler fills.
-        upset = state.loaded and (not state.wrapped.differentiable or "tensor_lr" in state.case.options)
-        return not state.rebuilt and not upset
+    def ready(self, state: ProgramState) -> bool:
+        if state.rebuilt:  # a checkpoint holds no defaults
+            return False
+        if not state.loaded:
+            return True
+        # A load may add the default `differentiable`. It also unties the groups' tensor `lr` from the default one.
+        return state.wrapped.has_differentiable_option and "tensor_lr" not in state.case.options
 
-    def run(self, twins: "Twins") -> None:
-        twins.same("dict(optimizer.defaults)")
+    def run(self, pair: OptimizerPair) -> None:
+        pair.expect_same("dict(optimizer.defaults)")
 
 
 @dataclass(frozen=True)
 class StepHooks(Op):
-    """Two of them stay, and every later step compares what they saw. One more supplies a closure, or raises, once."""
+    """Register a pre-hook and a post-hook. Every later step compares what they saw.
+
+    For one step, a further pre-hook supplies a closure, or raises.
+    """
 
     owner = _PROTOCOL
     raising: bool = owned(_PROTOCOL, False)
 
-    def ready(self, state: State) -> bool:
-        return not state.hooked and state.case.optimizer != "LBFGS"
+    def ready(self, state: ProgramState) -> bool:
+        return not state.has_step_hooks and state.case.optimizer != "LBFGS"
 
-    def change(self, state: State) -> None:
-        state.hooked = True
+    def update_state(self, state: ProgramState) -> None:
+        state.has_step_hooks = True
 
-    def run(self, twins: "Twins") -> None:
+    def run(self, pair: OptimizerPair) -> None:
         once = "interrupt()" if self.raising else "(args, {**kwargs, 'closure': lambda: 7.0})"
-        twins.both(
+        pair.run_on_both(
             "note = lambda o, args, kwargs: log.append((o is optimizer, len(args), list(kwargs), snapshot(params)))\n"
             "handles = [optimizer.register_step_pre_hook(note), optimizer.register_step_post_hook(note)]\n"
             f"once = [optimizer.register_step_pre_hook(hook) for hook in (lambda o, args, kwargs: {once}, note)]\n"
@@ -73,96 +82,101 @@ class StepHooks(Op):
             "with suppress(Interruption): log.append(optimizer.step())\n"
             "for handle in once: handle.remove()"
         )
-        twins.same("log")
-        twins.both("log.clear()")
+        pair.expect_same("log")
+        pair.run_on_both("log.clear()")
 
 
 @dataclass(frozen=True)
 class CheckpointHooks(Load):
-    """Around a save and a load of the optimizer's own checkpoint."""
+    """Save and load with hooks of all four kinds. Compare their order, what they saw, and the effect of their edits."""
 
     owner = _PROTOCOL
     edit: str = owned(_PROTOCOL, "returned", by_value=True)
-    raising: bool = owned(_PROTOCOL, False)  # a hook stops the first try at each
+    raising: bool = owned(_PROTOCOL, False)  # a hook raises in the first save and the first load
 
-    def ready(self, state: State) -> bool:
+    def ready(self, state: ProgramState) -> bool:
         return bool(state.with_state) and not state.has_other_dtypes  # which torch.optim would cast
 
-    def needs(self, state: State) -> set[str]:
-        return super().needs(state) | {"live_groups"}
+    def required_flags(self, state: ProgramState) -> set[str]:
+        return super().required_flags(state) | {"live_groups"}
 
-    def run(self, twins: "Twins") -> None:
-        after_save, before_load = EDITS[self.edit]
-        if goes_unread(twins.subject, twins.theirs.optimizer.state_dict()):
-            after_save, before_load = EDITS["returned"][0], "{key: value for key, value in c.items() if key != 'mark'}"
-        twins.both(f"seen = []\nnoting = lambda label: lambda o, *_: seen.append((label, o is optimizer, {_RATES}))")
+    def run(self, pair: OptimizerPair) -> None:
+        after_save, before_load = HOOK_EDITS[self.edit]
+        if not can_read_checkpoint(pair.subject, pair.tested.optimizer.state_dict()):
+            after_save = HOOK_EDITS["returned"][0]
+            before_load = "{key: value for key, value in c.items() if key != 'mark'}"
+        pair.run_on_both(
+            f"seen = []\nrecorder = lambda label: lambda o, *_: seen.append((label, o is optimizer, {_RATES}))"
+        )
         hooks = [
-            "state_dict_pre_hook(noting('before save'))",
-            "state_dict_pre_hook(noting('first of all'), prepend=True)",
+            "state_dict_pre_hook(recorder('before save'))",
+            "state_dict_pre_hook(recorder('first of all'), prepend=True)",
             f"state_dict_post_hook(lambda o, c: {after_save})",
             "state_dict_post_hook(lambda o, c: {**c, 'mark': [1]}, prepend=True)",
-            "state_dict_post_hook(noting('after save'))",
+            "state_dict_post_hook(recorder('after save'))",
             "load_state_dict_pre_hook(lambda o, c: seen.append(c['mark']))",
             f"load_state_dict_pre_hook(lambda o, c: {before_load})",
             "load_state_dict_pre_hook(lambda o, c: {**c, 'mark': [*c['mark'], 3]}, prepend=True)",
-            "load_state_dict_pre_hook(noting('before load'))",
-            "load_state_dict_post_hook(noting('after load'))",
-            "load_state_dict_post_hook(noting('first after load'), prepend=True)",
+            "load_state_dict_pre_hook(recorder('before load'))",
+            "load_state_dict_post_hook(recorder('after load'))",
+            "load_state_dict_post_hook(recorder('first after load'), prepend=True)",
         ]
-        twins.both("added = [" + "".join(f"\n    optimizer.register_{hook}," for hook in hooks) + "\n]")
+        pair.run_on_both("added = [" + "".join(f"\n    optimizer.register_{hook}," for hook in hooks) + "\n]")
         for kind, line in (
             ("state_dict", "checkpoint = cloned(optimizer.state_dict())"),
             ("load_state_dict", "optimizer.load_state_dict(checkpoint)"),
         ):
             if self.raising:
-                twins.both(f"with optimizer.register_{kind}_pre_hook(interrupt), suppress(Interruption): {line}")
-            twins.both(line)
-        twins.loads += 1
-        twins.both("for handle in added: handle.remove()")
-        twins.same("seen, 'mark' in optimizer.state_dict()")
-        twins.compare_loaded()
+                pair.run_on_both(f"with optimizer.register_{kind}_pre_hook(interrupt), suppress(Interruption): {line}")
+            pair.run_on_both(line)
+        pair.loads += 1
+        pair.run_on_both("for handle in added: handle.remove()")
+        pair.expect_same("seen, 'mark' in optimizer.state_dict()")
+        compare_after_load(pair)
 
 
 @dataclass(frozen=True)
 class Copy(Op):
-    """The run goes on with the copy, and the original must stay behind."""
+    """Go on with a deep copy or a pickled copy. Stepping it must not change the original."""
 
     owner = _PROTOCOL
     how: str = owned(_PROTOCOL, "deepcopy", by_value=True)
 
-    def change(self, state: State) -> None:
-        state.copied, state.hooked = True, False
-        state.with_state |= state.trainable if state.wrapped.stateful else set()
+    def update_state(self, state: ProgramState) -> None:
+        state.copied = True
+        state.has_step_hooks = False
+        state.add_state(state.trainable)
 
-    def run(self, twins: "Twins") -> None:
-        names = "params, optimizer" + ", scheduler" * bool(twins.state.scheduler)
-        twins.both(f"original, originals = optimizer, params\n{names} = {COPIES[self.how].format(f'({names})')}")
-        twins.both("set_gradients(params, 0)\noptimizer.step()")
-        twins.same("{name: (param, original.state.get(param) or {}) for name, param in originals.items()}")
-        for side in (twins.plain, twins.theirs):
-            side["log"].clear()
+    def run(self, pair: OptimizerPair) -> None:
+        names = "params, optimizer"
+        if pair.state.scheduler:
+            names += ", scheduler"
+        copies = COPIES[self.how].format(f"({names})")
+        pair.run_on_both(f"original, originals = optimizer, params\n{names} = {copies}")
+        pair.run_on_both("set_gradients(params, 0)\noptimizer.step()")
+        pair.expect_same("{name: (param, original.state.get(param) or {}) for name, param in originals.items()}")
+        pair.clear_hook_logs()
 
 
 @dataclass(frozen=True)
 class ScaledSteps(Op):
-    """Under a GradScaler. The second overflows."""
+    """Take four steps under a GradScaler, the second of which overflows. Compare the scale."""
 
     owner = _PROTOCOL
 
-    def ready(self, state: State) -> bool:
+    def ready(self, state: ProgramState) -> bool:
         return bool(state.trainable)
 
-    def change(self, state: State) -> None:
-        state.with_state |= state.trainable if state.wrapped.stateful else set()
+    def update_state(self, state: ProgramState) -> None:
+        state.add_state(state.trainable)
 
-    def run(self, twins: "Twins") -> None:
-        twins.both("scaler = torch.amp.GradScaler(device.type, init_scale=4.0, growth_interval=2)")
+    def run(self, pair: OptimizerPair) -> None:
+        pair.run_on_both("scaler = torch.amp.GradScaler(device.type, init_scale=4.0, growth_interval=2)")
         lines = (
             "set_gradients(params, 0, scale=scaler.scale(torch.tensor(factor, device=device)).item())",
             "scaler.step(optimizer)",
             "scaler.update()",
         )
-        twins.both(within("for factor in (1.0, inf, 2.0, 3.0)", *lines))
-        twins.same("scaler.get_scale()")
-        for side in (twins.plain, twins.theirs):
-            side["log"].clear()
+        pair.run_on_both(within("for factor in (1.0, inf, 2.0, 3.0)", *lines))
+        pair.expect_same("scaler.get_scale()")
+        pair.clear_hook_logs()

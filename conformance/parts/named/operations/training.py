@@ -1,7 +1,6 @@
 """Steps, and what a training loop does between them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from conformance import causes
 from conformance.clauses.case import count, index
@@ -9,12 +8,10 @@ from conformance.clauses.ownership import owned
 from conformance.clauses.transcript import call, within
 from conformance.compare import expect
 
-from ..cases import Op, State
-from ..side import SCHEDULERS
-
-if TYPE_CHECKING:
-    from ..judge import Twins
-
+from ..cases import Op, ProgramState
+from ..comparisons import compare_live_state
+from ..pair import OptimizerPair
+from ..source import SCHEDULERS
 
 CLOSURES = {
     "positional": "returned = optimizer.step(closure)",
@@ -22,68 +19,88 @@ CLOSURES = {
     "none": "returned = optimizer.step(None)",
     "raising": "returned = 'an exception'\nwith suppress(Interruption):\n    returned = optimizer.step(interrupt)",
 }
+_CLOSURE_RESULTS = {"positional": "torch.tensor(2.5)", "keyword": "0.0"}
+
+
+class UsesParamGroups(Op):
+    """An operation that goes through `optimizer.param_groups`. Core does not require that to work after a load."""
+
+    def required_flags(self, state: ProgramState) -> set[str]:
+        if state.loaded:
+            return {"live_groups"}
+        return set()
 
 
 @dataclass(frozen=True)
 class Step(Op):
+    """Set gradients and step. With a closure, compare what `step` returns, the gradients, and the grad mode."""
+
     times: int = count(1)
     skip: list[int] = owned("named.step", [])  # the parameters without a gradient
     scale: float = owned("named.step", 1.0)  # of the gradients
     closure: str = owned("named.step", "", by_value=True)
 
-    def change(self, state: State) -> None:
+    def update_state(self, state: ProgramState) -> None:
         state.steps += self.times
-        if state.wrapped.stateful and self.closure != "raising":
-            skipped = state.names(self.skip) if self.closure in ("", "none") else []
-            state.with_state |= state.trainable.difference(skipped)
+        if self.closure in _CLOSURE_RESULTS:  # the closure gives every parameter a gradient
+            state.add_state(state.trainable)
+        elif self.closure != "raising":
+            state.add_state(state.trainable.difference(state.names_at(self.skip)))
 
-    def run(self, twins: "Twins") -> None:
-        first, twins.steps = twins.steps + 1, twins.steps + self.times
-        further = {
-            "but": repr(twins.state.names(self.skip)) * bool(self.skip),
-            "scale": repr(self.scale) * (self.scale != 1),
-        }
-        if self.closure in ("positional", "keyword"):
-            twins.both(
-                f"closure = Closure(params, returns={'0.0' if self.closure == 'keyword' else 'torch.tensor(2.5)'})"
-            )
-        lines = [
-            call("set_gradients", "params", "step" if self.times > 1 else str(first), **further),
-            CLOSURES.get(self.closure, "optimizer.step()"),
-            "scheduler.step()" * bool(twins.state.scheduler),
-        ]
-        twins.both(within(f"for step in range({first}, {twins.steps + 1})" * (self.times > 1), *lines))
+    def run(self, pair: OptimizerPair) -> None:
+        first = pair.steps + 1
+        pair.steps += self.times
+        if self.closure in _CLOSURE_RESULTS:
+            pair.run_on_both(f"closure = Closure(params, returns={_CLOSURE_RESULTS[self.closure]})")
+        if self.times > 1:
+            loop = f"for step in range({first}, {pair.steps + 1})"
+            pair.run_on_both(within(loop, self._one_step(pair.state, "step")))
+        else:
+            pair.run_on_both(self._one_step(pair.state, str(first)))
         if self.closure:
-            twins.same("returned")
-            twins.same("{name: param.grad for name, param in params.items()}")
-        if self.closure in ("positional", "keyword"):
-            twins.same("closure.grad_modes")
-        if twins.state.hooked:
-            twins.same("log")
-            twins.both("log.clear()")
+            pair.expect_same("returned")
+            pair.expect_same("{name: param.grad for name, param in params.items()}")
+        if self.closure in _CLOSURE_RESULTS:
+            pair.expect_same("closure.grad_modes")
+        if pair.state.has_step_hooks:
+            pair.expect_same("log")
+            pair.run_on_both("log.clear()")
+
+    def _one_step(self, state: ProgramState, seed: str) -> str:
+        keywords = {}
+        if self.skip:
+            keywords["but"] = repr(state.names_at(self.skip))
+        if self.scale != 1:
+            keywords["scale"] = repr(self.scale)
+        lines = [call("set_gradients", "params", seed, **keywords), CLOSURES.get(self.closure, "optimizer.step()")]
+        if state.scheduler:
+            lines.append("scheduler.step()")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
 class Freeze(Op):
-    """Or thaw, if it is frozen."""
+    """Freeze a parameter, or unfreeze it if it is frozen."""
 
     owner = "named.step"
     param: int = index()
 
-    def change(self, state: State) -> None:
-        state.frozen ^= set(state.names([self.param]))
+    def update_state(self, state: ProgramState) -> None:
+        state.frozen ^= set(state.names_at([self.param]))
 
-    def run(self, twins: "Twins") -> None:
-        (name,) = twins.state.names([self.param])
-        twins.both(f"params[{name!r}].requires_grad_({name in twins.state.frozen})")
+    def run(self, pair: OptimizerPair) -> None:
+        (name,) = pair.state.names_at([self.param])
+        pair.run_on_both(f"params[{name!r}].requires_grad_({name in pair.state.frozen})")
 
 
 @dataclass(frozen=True)
 class ReadState(Op):
+    """Compare `optimizer.state`."""
+
     owner = "named.step"
 
-    def run(self, twins: "Twins") -> None:
-        twins.compare_live("state")
+    def run(self, pair: OptimizerPair) -> None:
+        compare_live_state(pair)
 
 
 @dataclass(frozen=True)
@@ -92,49 +109,47 @@ class Look(Op):
 
     owner = "named.step"
 
-    def change(self, state: State) -> None:
-        state.looked_at |= set(state.grouped)
+    def update_state(self, state: ProgramState) -> None:
+        state.looked_at.update(state.grouped)
 
-    def run(self, twins: "Twins") -> None:
-        twins.theirs.run(
-            f"for name in {twins.state.grouped}:\n    with suppress(KeyError):\n        optimizer.state[params[name]]"
+    def run(self, pair: OptimizerPair) -> None:
+        pair.tested.run(
+            f"for name in {pair.state.grouped}:\n    with suppress(KeyError):\n        optimizer.state[params[name]]"
         )
 
 
 @dataclass(frozen=True)
-class Schedule(Op):
+class Schedule(UsesParamGroups):
+    """Attach a learning-rate scheduler, which every later step advances."""
+
     owner = "named.step"
     kind: str = owned("named.step", "step")
-    momentum: str = owned("named.protocol", "")  # a scheduler that cycles it too, for which it needs `defaults`
+    momentum: str = owned("named.protocol", "")  # a scheduler that also cycles momentum, and so reads `defaults`
 
-    def ready(self, state: State) -> bool:
+    def ready(self, state: ProgramState) -> bool:
         return not state.scheduler and (not self.momentum or state.wrapped.has_momentum)
 
-    def needs(self, state: State) -> set[str]:
-        return {"live_groups"} if state.loaded else set()
-
-    def change(self, state: State) -> None:
+    def update_state(self, state: ProgramState) -> None:
         state.scheduler = self.momentum or self.kind
 
-    def run(self, twins: "Twins") -> None:
-        twins.both(f"scheduler = {SCHEDULERS[self.momentum or self.kind]}")
+    def run(self, pair: OptimizerPair) -> None:
+        pair.run_on_both(f"scheduler = {SCHEDULERS[self.momentum or self.kind]}")
 
 
 @dataclass(frozen=True)
 class BuildAnother(Op):
-    """A second optimizer, with the same names for other parameters."""
+    """Step a second optimizer that has the same names for other parameters. The first must not be affected."""
 
     owner = "named.construct"
 
-    def run(self, twins: "Twins") -> None:
-        twins.theirs.run(
+    def run(self, pair: OptimizerPair) -> None:
+        pair.tested.run(
             "others = {name: nn.Parameter(randn((3, 2), name)) for name in reversed(params)}\n"
-            f"another = NamedOptimizer(others, {twins.theirs.algorithm}, lr=0.5)\n"
+            f"another = NamedOptimizer(others, {pair.tested.wrapped_class_source}, lr=0.5)\n"
             "set_gradients(others, 0)\n"
             "another.step()"
         )
-        is_optimizer = twins.theirs.read("isinstance(optimizer, optim.Optimizer)")
-        # Known-failure files have it under the name of a wrong value.
-        expect.that(
-            is_optimizer, "it is no torch.optim.Optimizer", causes.WRONG_VALUE._replace(harm=causes.NOT_OFFERED)
-        )
+        is_optimizer = pair.tested.read("isinstance(optimizer, optim.Optimizer)")
+        # Existing known-failure files list this failure under the name of a wrong value.
+        cause = causes.WRONG_VALUE._replace(harm=causes.NOT_OFFERED)
+        expect.that(is_optimizer, "it is not a torch.optim.Optimizer", cause)
