@@ -1,4 +1,8 @@
-"""The features of the part `functional`. Each algorithm is code of its own, and so has a design of its own."""
+"""The features of the part `functional`. Each algorithm is code of its own, and so has a design of its own.
+
+The generated cases depend on the names and the order of features, values and constraints, and on the order of the
+random draws. Changing any of these changes the clauses' digests.
+"""
 
 import dataclasses
 import random
@@ -17,9 +21,12 @@ from conformance.parts.functional.cases import (
     Registry,
     Trajectory,
     Weight,
+    lookup_owner,
     step_param_owner,
+    tensor_lr_owner,
 )
-from conformance.parts.functional.clauses import registry
+from conformance.parts.functional.operations import registry
+from conformance.parts.functional.options import invalid_options
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
@@ -75,17 +82,17 @@ _COMPLEX, _SPARSE = "functional.complex", "functional.sparse"
 
 def _features(algorithm: str) -> dict[str, Any]:
     by_param = step_param_owner(Trajectory(algorithm=algorithm))
-    found: dict[str, Any] = {
-        **{
-            f"options_{name}": values
-            for name, values in (_OPTIONS[algorithm] | {"maximize": _ON, "foreach": _ON}).items()
-        },
+    invalid = [options for options in invalid_options(algorithm) if "nan" not in repr(options)]  # NaN equals nothing
+    features: dict[str, Any] = {}
+    for name, values in _OPTIONS[algorithm].items():
+        features[f"options_{name}"] = values
+    features |= {
+        "options_maximize": _ON,
+        "options_foreach": _ON,
         "lr": Feature((0.1, 1e-3, Among(1.5, 1), 0.0), "functional.step", costly=1),
         "default_lr": Feature(_BOTH, "functional.defaults"),
         "lr_shape": Feature((None, ()), "functional.step"),
-        "lr_vector": Feature(
-            (None, (1,)), f"functional.{'validation' if algorithm == 'Rprop' else 'step'}", "lr_shape"
-        ),
+        "lr_vector": Feature((None, (1,)), tensor_lr_owner(Trajectory(algorithm=algorithm, lr_shape=(1,))), "lr_shape"),
         "count": (2, 1, 5),
         "scale": Feature((1.0, 1e-4, 1e3, 1e-9), costly=1),
         "Weight_shape": ((4,), (), (0,), (2, 3), Among((1,), (3, 1, 13))),
@@ -101,15 +108,19 @@ def _features(algorithm: str) -> dict[str, Any]:
         "Steps_by_param": Feature(_BOTH, by_param),
         "Steps_omit": Feature(([], Among([0], [1])), by_param),
         "Steps_none": ([], [0], Among([1], [0, 1])),
-        "looked_up": Feature(_BOTH, "functional.lookup" if algorithm in WITH_STEP_PARAM else by_param),
+        "looked_up": Feature(_BOTH, lookup_owner(Trajectory(algorithm=algorithm))),
         "beside": ("", "decoys", "own", "reused"),
         "positional": _BOTH,
         "Miscount_how": ("", Among("fewer", "none"), "more-none"),
-        "BuildInvalid_options": ({}, Among(*(one for one in ops.invalid_options(algorithm) if "nan" not in repr(one)))),
+        "BuildInvalid_options": ({}, Among(*invalid)),
     }
-    if algorithm in TAKE_SPARSE:
-        return found | {"sparse": Feature(("", *SPARSE[: 3 + (algorithm == "Adagrad")]), _SPARSE, "Weight_gradients")}
-    return found | {"RefuseSparse_stepped": _BOTH}
+    if algorithm == "SGD":
+        features["sparse"] = Feature(("", "sparse", "repeated", "elements"), _SPARSE, "Weight_gradients")
+    elif algorithm in TAKE_SPARSE:
+        features["sparse"] = Feature(("", *SPARSE), _SPARSE, "Weight_gradients")
+    else:
+        features["RefuseSparse_stepped"] = _BOTH
+    return features
 
 
 _CONSTRAINTS: list[Any] = [
@@ -118,17 +129,17 @@ _CONSTRAINTS: list[Any] = [
     ),
     requires("options_dampening", "options_momentum"),  # without which it has no effect
     *excludes("options_foreach", "options_fused", "beside"),
-    *excludes("options_fused", "Weight_transposed", "Weight_view", "complex", "sparse"),  # they ignore strides
+    *excludes("options_fused", "Weight_transposed", "Weight_view", "complex", "sparse"),  # fused kernels ignore strides
     lambda options_fused, Weight_gradients: not options_fused or Weight_gradients not in ("nan", "inf"),
-    lambda options_fused, options_momentum, Weight_dtype: (
-        not options_fused or "16" not in Weight_dtype
-    ),  # SGD's is wrong
+    # Fused SGD is wrong in 16 bits. `options_momentum` limits the rule to the designs that have that option.
+    lambda options_fused, options_momentum, Weight_dtype: not options_fused or "16" not in Weight_dtype,
     # The variance would be round-off alone. In float16 squares underflow, and luck decides on a NaN.
     lambda options_centered, options_alpha, Weight_dtype: (
         not options_centered or (options_alpha != 0 and Weight_dtype != "float16")
     ),
     lambda options_centered, options_weight_decay, Weight_gradients, scale: (
-        not (options_centered and options_weight_decay) or (scale >= 1 and Weight_gradients in DENSE[:3])
+        not (options_centered and options_weight_decay)
+        or (scale >= 1 and Weight_gradients in ("random", "steady", "alternating"))
     ),
     # Decay feeds the weights back into the gradients. Over many steps that can be chaotic, and no tolerance holds.
     lambda Steps_times, options_weight_decay: Steps_times < 70 or not options_weight_decay,
@@ -140,10 +151,8 @@ _CONSTRAINTS: list[Any] = [
     lambda default_lr, lr, lr_shape: not default_lr or (lr == 0.1 and lr_shape is None),
     lambda lr_vector, lr_shape: not lr_vector or lr_shape is None,
     *excludes("lr_vector", "default_lr", "options_foreach", "options_fused"),
-    *(
-        Rule(("lr_shape", name), lambda shape, on: shape is None or not on)
-        for name in ("options_foreach", "options_fused")
-    ),
+    lambda lr_shape, options_foreach: lr_shape is None or not options_foreach,
+    lambda lr_shape, options_fused: lr_shape is None or not options_fused,
     lambda Weight_shape, Weight_transposed, Weight_view: (
         Weight_shape == (2, 3) or not (Weight_transposed or Weight_view == "transposed")
     ),
@@ -154,10 +163,8 @@ _CONSTRAINTS: list[Any] = [
     lambda complex, Weight_gradients: not complex or Weight_gradients not in ("nan", "inf"),
     lambda HalveRate, lr_shape, lr_vector: not HalveRate or lr_shape is not None or lr_vector,
     # Fused SGD raises where only some parameters have momentum yet.
-    *(
-        Rule(("options_fused", "options_momentum", name), lambda *on: not all(on))
-        for name in ("Steps_omit", "Steps_none")
-    ),
+    lambda options_fused, options_momentum, Steps_omit: not (options_fused and options_momentum and Steps_omit),
+    lambda options_fused, options_momentum, Steps_none: not (options_fused and options_momentum and Steps_none),
     requires("conjugate", "complex"),
     *excludes("conjugate", "Weight_view"),
     requires("Steps_omit", "Steps_by_param"),
@@ -173,95 +180,140 @@ _CONSTRAINTS: list[Any] = [
     lambda sparse, flat, Weight_shape: not (sparse and flat) or (Weight_shape == (2, 3) and sparse != "elements"),
     lambda sparse, Weight_shape: sparse != "elements" or Weight_shape == (2, 3),
 ]
-# AdamW alone decays by default.
-_UNDECAYED = Rule(("Weight_masked", "options_weight_decay"), lambda masked, decay: not masked or decay is not None)
+# Only AdamW decays by default, so only there must a masked weight have the decay turned off.
+_MASK_NEEDS_ZERO_DECAY = Rule(
+    ("Weight_masked", "options_weight_decay"), lambda masked, decay: not masked or decay is not None
+)
 
 
 def _build(algorithm: str, row: Row, details: random.Random) -> Trajectory:
     """One weight has all the traits of the row. The others share some."""
     traits = given(row, "Weight")
     for name, field in (("complex", "dtype"), ("conjugate", "view"), ("sparse", "gradients")):
-        traits |= {field: row[name]} if row.get(name) else {}
+        if row.get(name):
+            traits[field] = row[name]
     weights = [Weight(**traits)]
     for _ in range(row["count"] - 1):
-        shared = [name for name in ("shape", "dtype", "unlisted") if name in traits and details.random() < 0.5]
-        weights.append(Weight(**{name: traits[name] for name in shared}))
-    own: Row = fields(row, Trajectory) | ({"lr": None} if row.get("default_lr") else {})
-    own |= {"lr_shape": row["lr_vector"]} if row.get("lr_vector") else {}
+        shared = {}
+        for name in ("shape", "dtype", "unlisted"):
+            if name in traits and details.random() < 0.5:
+                shared[name] = traits[name]
+        weights.append(Weight(**shared))
+    case_fields = fields(row, Trajectory)
+    if row.get("default_lr"):
+        case_fields["lr"] = None
+    if row.get("lr_vector"):
+        case_fields["lr_shape"] = row["lr_vector"]
     return Trajectory(
         details.randrange(100),
         algorithm,
         options=given(row, "options"),
         weights=details.sample(weights, len(weights)),
-        **own,
+        **case_fields,
     )
 
 
 def _read(case: Trajectory) -> Iterator[tuple[str, Any]]:
-    yield from {"count": len(case.weights), "default_lr": case.lr is None}.items()
-    # These take the place of the plain values.
-    yield from [("lr", 0.1)] * (case.lr is None)
-    yield from (("Weight_dtype", "float32") for weight in case.weights if "complex" in weight.dtype)
-    yield from (("Weight_gradients", "random") for weight in case.weights if weight.gradients in SPARSE)
+    """The features of a finished case that are not fields of it."""
+    yield "count", len(case.weights)
+    yield "default_lr", case.lr is None
+    # A row has the plain value beside `default_lr`, `complex` or `sparse`, which then replaces it in the case.
+    if case.lr is None:
+        yield "lr", 0.1
+    for weight in case.weights:
+        if "complex" in weight.dtype:
+            yield "Weight_dtype", "float32"
+        if weight.gradients in SPARSE:
+            yield "Weight_gradients", "random"
 
 
-def _build_for_a_card(algorithm: str, row: Row, details: random.Random) -> Trajectory:
+def _build_for_accelerator(algorithm: str, row: Row, details: random.Random) -> Trajectory:
     case = _build(algorithm, row | {"options_fused": None}, details)
     return dataclasses.replace(case, fused_on_card=bool(row["options_fused"]))
 
 
-def _design(algorithm: str, device_type: str) -> Design:
+def _algorithm_design(algorithm: str, device_type: str) -> Design:
     features, build = _features(algorithm), _build
     if device_type != "cpu" and algorithm in FUSE_ONLY_ON_CPU:
         features["options_fused"] = Feature(_ON, "functional.validation", "fused_on_card")
-        build = _build_for_a_card
+        build = _build_for_accelerator
     operations = [ops.Steps, ops.Edit, ops.HalveRate, ops.Rival, ops.Miscount, ops.BuildEmpty, ops.BuildInvalid]
-    operations += [ops.Newcomers] * (algorithm in WITH_STEP_PARAM) + [ops.RefuseSparse] * (algorithm not in TAKE_SPARSE)
+    if algorithm in WITH_STEP_PARAM:
+        operations.append(ops.Newcomers)
+    further = {"functional.step": 20, "functional.sparse": 0}
+    if algorithm in TAKE_SPARSE:
+        further["functional.sparse"] = 30
+    else:
+        operations.append(ops.RefuseSparse)
+    constraints = list(_CONSTRAINTS)
+    if algorithm == "AdamW":
+        constraints.append(_MASK_NEEDS_ZERO_DECAY)
     return Design(
         kinds=(Trajectory, Weight),
         features=features,
-        constraints=_CONSTRAINTS + [_UNDECAYED] * (algorithm == "AdamW"),
+        constraints=constraints,
         build=partial(build, algorithm),
         base=("functional.step",),
         operations=operations,
         filler=partial(ops.Steps, 3),
         read=_read,
-        further={"functional.step": 20, "functional.sparse": 30 * (algorithm in TAKE_SPARSE)},
+        further=further,
         explored=1,
         fixed={"algorithm": algorithm, "in_ddp": ""},
     )
 
 
-def _in_ddp(algorithm: str) -> Design:
-    """On ranks, so it meets the options alone."""
-    options = {
-        name: values for name, values in _OPTIONS[algorithm].items() if name in ("momentum", "nesterov", "amsgrad")
-    }
-    options |= {"weight_decay": (None, 0.3), "maximize": _ON}
-    features = {f"options_{name}": values[:3] for name, values in options.items()}
+def _build_in_ddp(algorithm: str, row: Row, details: random.Random) -> Trajectory:
+    case = _build(algorithm, row | {"count": 2}, details)
+    return dataclasses.replace(case, ops=[ops.Steps(4)])
+
+
+def _in_ddp_design(algorithm: str) -> Design:
+    """Cases on ranks are slow, so these vary only a few options."""
+    features: dict[str, Any] = {}
+    for name, values in _OPTIONS[algorithm].items():
+        if name in ("momentum", "nesterov", "amsgrad"):
+            features[f"options_{name}"] = Feature(values[:3], "functional.in-ddp")
+    features["options_weight_decay"] = Feature((None, 0.3), "functional.in-ddp")
+    features["options_maximize"] = Feature(_ON, "functional.in-ddp")
+    features["in_ddp"] = ("one-bucket", "many-buckets")
     return Design(
         kinds=(Trajectory, Weight),
-        features={name: Feature(values, "functional.in-ddp") for name, values in features.items()}
-        | {"in_ddp": ("one-bucket", "many-buckets")},
+        features=features,
         constraints=[requires("options_nesterov", "options_momentum")],
-        build=lambda row, details: dataclasses.replace(
-            _build(algorithm, row | {"count": 2}, details), ops=[ops.Steps(4)]
-        ),
+        build=partial(_build_in_ddp, algorithm),
         base=("functional.in-ddp",),
         fixed={"algorithm": algorithm},
     )
 
 
-def _lasting(row: Row, details: random.Random) -> Trajectory:
+def _build_long_run(row: Row, details: random.Random) -> Trajectory:
     """Past the step counts at which a counter in bfloat16 stalls (256), and a bias correction might be dropped."""
-    slow = {"momentum": 0.9} if row["algorithm"] == "SGD" else {"lr_decay": 0.1, "betas": (0.9, 0.999)}
-    options = {name: value for name, value in slow.items() if name in _OPTIONS[row["algorithm"]]}
+    algorithm = row["algorithm"]
+    options: dict[str, Any] = {}
+    if algorithm == "SGD":
+        options["momentum"] = 0.9
+    elif algorithm == "Adagrad":
+        options["lr_decay"] = 0.1
+    elif "betas" in _OPTIONS[algorithm]:
+        options["betas"] = (0.9, 0.999)
     weights = [Weight((2,), "float64", "steady"), Weight((2,), "bfloat16", "late", from_zero=True)]
-    return Trajectory(0, row["algorithm"], 0.01, options=options, weights=weights, ops=[ops.Steps(1100)])
+    return Trajectory(algorithm=algorithm, lr=0.01, options=options, weights=weights, ops=[ops.Steps(1100)])
 
 
-def designs(settings: Settings) -> list[Design]:
-    keys = Design(
+def _long_run_design() -> Design:
+    return Design(
+        kinds=(Trajectory,),
+        features={"algorithm": ALGORITHMS},
+        constraints=[],
+        build=_build_long_run,
+        base=("functional.step",),
+        fixed={"lr": 0.01},
+    )
+
+
+def _registry_design() -> Design:
+    return Design(
         kinds=(Registry,),
         features={
             "kind": list(registry.KEYS),
@@ -278,6 +330,8 @@ def designs(settings: Settings) -> list[Design]:
         filler=registry.Register,
         explored=20,
     )
-    lasting = Design((Trajectory,), {"algorithm": ALGORITHMS}, [], _lasting, ("functional.step",), fixed={"lr": 0.01})
-    by_algorithm = [_design(algorithm, settings.placement.device) for algorithm in ALGORITHMS]
-    return [*by_algorithm, lasting, *map(_in_ddp, WITH_STEP_PARAM), keys]
+
+
+def designs(settings: Settings) -> list[Design]:
+    by_algorithm = [_algorithm_design(algorithm, settings.placement.device) for algorithm in ALGORITHMS]
+    return [*by_algorithm, _long_run_design(), *map(_in_ddp_design, WITH_STEP_PARAM), _registry_design()]
