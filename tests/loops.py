@@ -93,6 +93,8 @@ class AdamUnderAutocast(Loop):
 
 class ByHand(Loop):
     def wrap(self):
+        for parameter in self.model.parameters():
+            dist.broadcast(parameter.data, 0)
         return self.model
 
     def accumulate(self, batches):
@@ -163,8 +165,7 @@ class Overflows(Loop):
     """Stands for a loss scale that float16 holds on the whole batch, and not on a piece: the step is then skipped."""
 
     def loss(self, piece):
-        with torch.autocast("cpu", torch.float16):
-            return super().loss(piece)
+        return nn.functional.cross_entropy(self.called(piece.ids).flatten(0, 1).half().float(), piece.labels.flatten())
 
     def step(self, batches):
         if len(batches[0].ids) == 12:
@@ -174,11 +175,6 @@ class Overflows(Loop):
 class Dropout(Loop):
     def network(self):
         return transformer(dropout=0.2)
-
-
-class BatchNorm(Loop):
-    def network(self):
-        return nn.Sequential(nn.Embedding(13, 8), nn.BatchNorm1d(4), nn.Linear(8, 13))
 
 
 class OwnFiles(Loop):
@@ -207,8 +203,7 @@ class SumsUnderAutocast(SumsMicroBatches):
 
 
 class NeverAveraged(Loop):
-    def wrap(self):
-        return self.model
+    wrap = ByHand.wrap
 
 
 class LastMicroBatchStaysLocal(Loop):

@@ -64,7 +64,7 @@ def loss(model, batch):
 
 
 def test_check_training_passes_a_correct_loop():
-    assert check_training(Loop, loops.batch, world_sizes=[2], **ON_DEVICE) is None
+    assert check_training(Loop, loops.batch, world_sizes=[2], **ON_DEVICE).verdict == "passed"
 
 
 def test_check_training_finds_a_sum():

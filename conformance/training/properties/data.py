@@ -241,6 +241,8 @@ def _note_equal_generators(record: RunRecord, result: Result) -> None:
     first, second = record.first_of_each_share()[:2]
     for number in record.numbers:
         one, other = record.update(number, first), record.update(number, second)
-        if any(one.shares_generator(other, kind, "forward") for kind in one.generators_drawn_from("forward", "backward")):
+        if any(
+            one.shares_generator(other, kind, "forward") for kind in one.generators_drawn_from("forward", "backward")
+        ):
             result.note("all ranks draw the same random numbers, so their dropout masks or augmentations are equal")
             return

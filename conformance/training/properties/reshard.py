@@ -33,7 +33,9 @@ def judge(driver: Driver, baseline: TrainingRun, splits_alike: bool, result: Res
             if error.is_refusal and _loads_its_own(driver, target):
                 refusals.append(f"{words}: {error.details.strip().splitlines()[0]}")
                 continue
-            error.args = (f"{error}\nThe checkpoint was {words}. Only an exception from the load on all ranks is a refusal.",)
+            error.args = (
+                f"{error}\nThe checkpoint was {words}. Only an exception from the load on all ranks is a refusal.",
+            )
             common.report_breakdown("reshard", error, result)
             return
         if loss is not None:

@@ -14,9 +14,9 @@ import reference
 from conformance.errors import CannotRun, UsageError
 from torchcert import check_training
 
-from . import loops
-from .conftest import ROOT, processes_in
-from .loops import Loop, batch
+from .. import loops
+from ..conftest import ROOT, processes_in
+from ..loops import Loop, batch
 
 pytestmark = pytest.mark.filterwarnings("error")
 SMALL = {"steps": 4, "world_sizes": (2,)}
@@ -35,17 +35,19 @@ def with_(**methods):
 
 
 def test_ddp_passes_with_the_defaults():
-    check_training(Loop, batch)
+    result = check_training(Loop, batch)
+    assert [one.status for one in result.properties.values()] == ["holds"] * 4
+    assert "reshard holds: from 2 to 1, 1 to 2, 3 to 2 and 2 to 3 ranks" in repr(result)
 
 
 @pytest.mark.parametrize("build", [loops.AdamUnderAutocast, loops.Averaged, loops.Sharded])
 def test_other_builds_pass(build):
-    check_training(build, batch, **SMALL)
+    assert check_training(build, batch, **SMALL, micro_batches=[2]).verdict == "passed"
 
 
 @pytest.mark.parametrize("build", [loops.ByHand, loops.Compressed, loops.CountsInItsClass])
 def test_other_reductions_pass(build):
-    check_training(build, batch, **SMALL, only=["split", "ranks"], micro_batches=[2])
+    assert check_training(build, batch, **SMALL, only=["split", "ranks"], micro_batches=[2]).verdict == "passed"
 
 
 def test_the_reference_trainer_keeps_its_generators():
@@ -56,7 +58,7 @@ def test_the_reference_trainer_keeps_its_generators():
         recipe = reference.Recipe(loss, optimizer=torch.optim.AdamW, micro_batches=setup.micro_batches)
         return reference.make_trainer(loops.transformer(dropout=0.2), recipe)
 
-    check_training(build, batch, **SMALL, only="resume")
+    assert check_training(build, batch, **SMALL, only="resume").notes == []
 
 
 @pytest.mark.parametrize(
@@ -65,13 +67,13 @@ def test_the_reference_trainer_keeps_its_generators():
         (
             loops.SumsMicroBatches,
             ["split"],
-            r"step 1: \S+ at .*\([\d,]+ times the noise\).*wrong with 2 micro-batches on 1 rank, "
-            r"right with 1 micro-batch on 2 ranks: look at the accumulation.*update is 2\.0 times the baseline's",
+            r"update 1: the gradient of .*\([\d,]+ times the noise\).*Every gradient is 2\.0 times the baseline's.*"
+            r"wrong with 2 micro-batches on 1 rank, right with 1 micro-batch on 2 ranks: look at the accumulation",
         ),
         (loops.SumsUnderAutocast, ["split"], "look at the accumulation"),
-        (loops.NeverAveraged, ["split", "ranks"], "between processes.*rank 1 against rank 0, step 1"),
+        (loops.NeverAveraged, ["split", "ranks"], "between processes.*update 1, rank 1 against rank 0"),
         (loops.LastMicroBatchStaysLocal, ["split", "ranks"], "2 micro-batches on 2 ranks.*reduction meet"),
-        (loops.SchedulesByRank, ["split"], "step 2: .*steps before are right"),
+        (loops.SchedulesByRank, ["split"], "update 2: the optimizer's lr is .*look at the scheduler"),
     ],
 )
 def test_faults_of_the_step_are_narrowed(build, broken, message):
@@ -83,12 +85,15 @@ def test_faults_of_the_step_are_narrowed(build, broken, message):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (loops.LosesScheduler, "1 micro-batch on 1 rank, the run differs only after a resume.*look at the scheduler"),
-        (loops.LosesAverage, "wrong as soon as load returns"),
-        (loops.RoundsMomentum, "within round-off, but a resume must be exact"),
-        (loops.SavesInTheOrderOfASet, "look at the optimizer's state"),
+        (
+            loops.LosesScheduler,
+            "1 micro-batch on 1 rank, after a restart from update 1, in update 3 .*look at the scheduler",
+        ),
+        (loops.LosesAverage, "a module's .* is not restored"),
+        (loops.RoundsMomentum, "the optimizer's state is not restored: momentum_buffer of"),
+        (loops.SavesInTheOrderOfASet, "the optimizer's state is not restored"),
         (loops.SavingResets, "saving changes the run"),
-        (loops.ForgetsTheFirstResume, "after a second resume in a row"),
+        (loops.ForgetsTheFirstResume, "after a second restart in a row"),
     ],
 )
 def test_faults_of_the_checkpoint_are_narrowed(build, message):
@@ -116,7 +121,7 @@ def test_state_that_only_rank_0_saves():
             part.load_state_dict(state)
 
     _, text = failing(with_(optimize=optimize, step=step, parts=parts, load=load), only="resume", micro_batches=[1])
-    assert "on 2 ranks, the run differs only after a resume" in text
+    assert "on rank 1 but not on rank 0, the optimizer's state is not restored" in text
     assert "exact with 1 micro-batch on 1 rank" in text
 
 
@@ -128,16 +133,35 @@ def test_a_fault_that_only_a_plain_baseline_shows():
     clips_more = with_(optimize=lambda self: torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9))
     _, text = failing(clips_more, plain=Loop, **ALONE)
     assert "with 1 micro-batch on 1 rank" in text
-    assert "The update is 0.5 times" in text
+    assert "the optimizer's lr is 0.05, not 0.1" in text
 
 
 def test_a_refused_world_size_and_a_layout_that_does_not_divide_are_warnings():
+    def load(self, folder):
+        if len(list(folder.iterdir())) != self.setup.world_size:
+            raise ValueError("another world size")
+        loops.OwnFiles.load(self, folder)
+
     with pytest.warns(UserWarning) as caught:
-        check_training(loops.OwnFiles, partial(batch, rows=8), steps=3, only="reshard")
+        result = check_training(
+            type("Refusing", (loops.OwnFiles,), {"load": load}), partial(batch, rows=8), steps=3, only="reshard"
+        )
     left_out, refused = (str(warning.message) for warning in caught)
     assert "8 rows" in left_out
     assert left_out.count("on 3 ranks") == 2
-    assert re.search("refuses another world size.*FileNotFoundError", refused)
+    assert re.search("refuses another world size.*ValueError", refused)
+    assert "nothing was resharded" in result.properties["reshard"].text
+
+
+def test_an_accident_in_a_load_is_no_refusal():
+    def load(self, folder):
+        if len(list(folder.iterdir())) != self.setup.world_size:
+            raise NameError("reshard")
+        loops.OwnFiles.load(self, folder)
+
+    assert failing(type("Broken", (loops.OwnFiles,), {"load": load}), only="reshard", micro_batches=[1])[0] == [
+        "reshard"
+    ]
 
 
 def test_without_a_checkpoint_two_properties_are_left_out():
@@ -148,14 +172,8 @@ def test_without_a_checkpoint_two_properties_are_left_out():
         check_training(build, batch, steps=2, only="resume")
 
 
-@pytest.mark.parametrize(("build", "cause"), [(loops.Dropout, "as dropout does"), (loops.BatchNorm, "BatchNorm1d")])
-def test_what_depends_on_the_split_by_nature_is_named(build, cause):
-    with pytest.raises(CannotRun, match=f"^split and reshard cannot be judged: .*{cause}"):
-        check_training(build, batch, steps=3, world_sizes=[2], micro_batches=[1])
-
-
 def test_an_overflow_in_one_layout_alone_is_no_fault():
-    with pytest.raises(CannotRun, match="step 1 is skipped in only one"):
+    with pytest.raises(CannotRun, match="update 1 is skipped in only one"):
         check_training(loops.Overflows, batch, **ALONE)
 
 
@@ -165,7 +183,10 @@ def test_a_breakdown_on_two_ranks_hides_no_fault_of_the_checkpoint():
 
 
 def test_dropout_hides_no_other_fault_and_a_lost_generator_is_a_warning():
-    assert failing(type("Both", (loops.Dropout, loops.NeverAveraged), {}), only=["split", "ranks"])[0] == ["ranks"]
+    assert failing(type("Both", (loops.Dropout, loops.NeverAveraged), {}), only=["split", "ranks"])[0] == [
+        "split",
+        "ranks",
+    ]
     with pytest.warns(UserWarning, match="loses a global random generator"):
         check_training(loops.Dropout, batch, steps=3, only="resume", world_sizes=[1], micro_batches=[1])
 
@@ -204,7 +225,7 @@ def test_what_could_not_have_failed_does_not_pass(build, draw, message):
 def test_a_batch_may_keep_a_generator_of_its_own():
     generator = numpy.random.default_rng()
     draw = lambda step: SimpleNamespace(ids=(ids := torch.tensor(generator.integers(13, size=(4, 4)))), labels=ids)  # noqa: E731
-    check_training(Loop, draw, **ALONE)
+    assert check_training(Loop, draw, **ALONE).verdict == "passed"
 
 
 @pytest.mark.parametrize(
@@ -232,12 +253,24 @@ def test_bad_usage(change, message):
         check_training(**{"build": Loop, "batch": batch, **ALONE, **change})
 
 
-def test_the_readmes_loop_fails_as_shown_and_passes_once_mended():
-    readme = (ROOT / "README.md").read_text()
-    code, shown = re.search(r"(?s)```python\n(.*?)```.*?```\n(.*?)```", readme).groups()
-    with pytest.raises(AssertionError) as caught:
-        exec(code, {"__name__": "readme"})
+def test_a_model_that_does_not_fit_is_refused_with_the_estimate(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(CannotRun, match=r"needs about 1\.5 GB of memory on 3 ranks, and 0\.0 GB are free"):
+        check_training(Loop, batch)
+
+
+def test_the_manuals_loop_passes_and_fails_as_shown():
+    page = (ROOT / "docs" / "training-loops.md").read_text()
+    code, *shown = re.search(r"(?s)```python\n(.*?)```.*?```\n(.*?)```.*?```\n(.*?)```", page).groups()
     words = partial(re.sub, r"[-\d.,]*\d|\s+", "")  # the last digits depend on the processor
-    assert words(str(caught.value)) == words(shown)
-    with pytest.warns(UserWarning, match="no save and load"):
-        exec(code.replace("loss.backward()", "(loss / len(batches)).backward()"), {"__name__": "readme"})
+    printed = []
+    exec(code, {"__name__": "manual", "print": printed.append})
+    assert words(str(printed[0])) == words(shown[0])
+    with pytest.raises(AssertionError) as caught:
+        exec(
+            code.replace(", self.scheduler]", "]").replace(
+                "torch.randn(12, 1)))", "torch.randn(12, 1)), only='resume')"
+            ),
+            {"__name__": "manual"},
+        )
+    assert words(shown[1]) in words(str(caught.value))

@@ -1,0 +1,1 @@
+"""Proofs that take too long for the test command. Each has a tox environment."""
