@@ -1,0 +1,157 @@
+"""`check_script` on whole scripts: each mistake fails its own property, and bad input gets a clear answer."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from conformance.errors import UsageError
+from torchcert import check_script
+
+from ..conftest import processes_in, write
+from .verdicts import failing, result_of
+
+SCRIPTS = Path(__file__).parent / "scripts"
+TRAIN = "train.py --batch-size {batch} --accumulate {micro_batches} --out {folder}"
+SMALL = {"world_sizes": [2], "micro_batches": [1]}
+TINY = """
+    import sys, torch
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(4):
+        model(torch.randn(12, 2)).mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """The user's folder. No check may change it, or leave a process in it."""
+    shutil.copytree(SCRIPTS, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    write(tmp_path / "log.txt", "the user's own")
+    monkeypatch.chdir(tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    yield tmp_path
+    assert {file: file.read_bytes() for file in tmp_path.iterdir() if file.name not in ("mine.py", "data")} == before
+    assert processes_in(tmp_path) == [os.getpid()]
+
+
+def test_a_correct_script_holds_every_property():
+    options = {"resume": "--resume {folder}", "metric": "validation_loss", "world_sizes": [2], "micro_batches": [2]}
+    result = check_script(TRAIN, **options)
+    assert [one.status for one in result.properties.values()] == ["holds"] * 7
+    assert result.notes == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "name", "message"),
+    [
+        ("same-rows", "data", "ranks 0 and 1 train on the same samples"),
+        ("local-rank", "data", "of 2 machines, .* LOCAL_RANK"),
+        ("no-set-epoch", "data", "epoch 2 has the order of epoch 1"),
+        ("same-noise", "data", r"same noise to different rows in update 1 \(train.py:\d+\)"),
+        ("sum-of-micro-batches", "split", r"Every gradient is 2\.0 times"),
+        ("position-lost", "resume", "after a restart from update 4, update 5 trains on the batch of update 1"),
+        ("skips-too-little", "resume", "update 5 trains on the batch of update 3"),
+        ("scheduler-lost", "resume", "StepLR is not restored"),
+        ("two-files", "crash", "written weights.pt, and before it writes state.pt, .* without the optimizer's state"),
+        ("own-share-metric", "metric", "validation_loss is .* after update 5"),
+    ],
+)
+def test_each_mistake_fails_its_property(fault, name, message):
+    sizes = {"world_sizes": [1], "micro_batches": [2]} if name in ("split", "resume") else SMALL
+    options = {"resume": "--resume {folder}", "metric": "validation_loss", "updates": 10, **sizes}
+    result = result_of(check_script, f"{TRAIN} --fault {fault}", only=name, **options)
+    assert failing(result) == [name], result
+    assert re.search(f"(?s){message}", result.properties[name].text), result
+
+
+def test_a_script_for_cuda_without_a_loader_is_redirected_and_fed():
+    result = result_of(check_script, "on_cuda.py {batch} none", resume="", **SMALL)
+    assert result.verdict == "passed", result
+    for words in ("redirected to cpu and gloo", "torch.compile is left out", "fed the baseline's at the model"):
+        assert words in str(result)
+    assert "the only checkpoint is lost" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("fault", "name", "status", "message"),
+    [
+        ("sum", "split", "fails", r"Every gradient is 2\.0 times"),
+        ("targets-pass-by", "split", "cannot be judged", "feeding it does not work"),
+        ("one-seed", "data", "fails", "train on the same samples"),
+        ("same-batches-again", "resume", "fails", "update 3 trains on the batch of update 1"),
+    ],
+)
+def test_mistakes_without_a_loader(fault, name, status, message):
+    found = result_of(check_script, f"on_cuda.py {{batch}} {fault}", resume="", only=name, **SMALL).properties[name]
+    assert found.status == status, found
+    assert re.search(message, found.text), found
+
+
+def test_loader_workers_fsdp_closures_and_an_asynchronous_checkpoint():
+    result = result_of(check_script, "streaming.py {batch} {folder} none", resume="", metric="validation", **SMALL)
+    assert result.verdict == "passed", result
+    result = result_of(check_script, "streaming.py 6 {folder} workers-repeat", only="data", **SMALL)
+    assert "workers yield the same batches" in result.properties["data"].text
+
+
+def test_writes_through_links_stay_in_the_scratch_folder(project):
+    large = write(project / "data" / "large.bin", "0" * 2_000_000)
+    for number in range(600):
+        (project / "data" / str(number)).touch()
+    writes = """
+    open("data/large.bin", "w").write("changed")
+    torch.save(1, "data/new.pt")
+    open("log.txt", "a").write("more")
+    assert sys.argv[1] == '{"braces": {"of": "json"}}', sys.argv
+    """
+    write(project / "mine.py", TINY + writes)
+    result = result_of(check_script, "mine.py", '{"braces": {"of": "json"}}', "{folder}", only="ranks", **SMALL)
+    assert "they drift apart" in result.properties["ranks"].text  # so it ran to its end
+    assert (large.stat().st_size, (project / "data" / "new.pt").exists()) == (2_000_000, False)
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "options", "message"),
+    [
+        ("print('last words'); 1 / 0", "", {}, r"(?s)ZeroDivisionError.*last words.*mine.py\", line 1"),
+        ("import time; print('waiting'); time.sleep(99)", "", {"timeout": 2}, r"(?s)hangs.*mine.py.*waiting"),
+        ("print('done')", "", {}, "ends without an update"),
+        ("import torch.multiprocessing as mp; mp.spawn(print)", "", {}, "starts its own ranks"),
+        (TINY, "{batch}", {}, "ignores {batch}"),
+        (TINY, "{rows}", {}, "{rows} is no placeholder"),
+        (TINY, "{checkpoint}", {}, "only at a restart"),
+        (TINY, "", {"metric": "loss"}, "--metric needs {batch}"),
+        (TINY.replace("12", "int(sys.argv[1])"), "{batch}", {"metric": "loss"}, "prints no number after"),
+        (TINY, "", {"only": "resume"}, "resume needs --resume"),
+        (TINY, "", {"steps": 3}, "no option steps"),
+    ],
+)
+def test_bad_input(source, arguments, options, message, project):
+    write(project / "mine.py", source)
+    with pytest.raises(UsageError, match=message):
+        check_script(f"mine.py {arguments}", **SMALL | options)
+
+
+def test_a_script_that_never_saves_does_not_pass(project):
+    write(project / "mine.py", TINY)
+    result = result_of(check_script, "mine.py", resume="", only=["resume", "crash"], world_sizes=[1])
+    assert result.verdict == "incomplete"
+    assert "it saves nothing" in result.properties["resume"].text
+
+
+def test_a_model_or_a_working_folder_that_is_too_large_is_refused(project, monkeypatch):
+    write(project / "mine.py", TINY + "\n")
+    write(
+        project / "mine.py",
+        "import psutil, types\npsutil.virtual_memory = lambda: types.SimpleNamespace(available=1)\n"
+        + (project / "mine.py").read_text(),
+    )
+    with pytest.raises(UsageError, match="GB of memory on 3 ranks"):
+        check_script("mine.py")
+    monkeypatch.setattr("conformance.training.scripts.workspace.MOST_COPIED_FILES", 2)
+    with pytest.raises(UsageError, match=r"pass \{folder\}"):
+        check_script("mine.py")
