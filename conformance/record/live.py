@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 _GENERATORS = (numpy.random.Generator, numpy.random.RandomState, random.Random)
-_survivors: list[weakref.ref[Any]] = []  # of earlier runs and of imports, which the garbage collector no longer lists
+_survivors: list[weakref.ref[Any]] = []  # modules from before this run, which the garbage collector no longer lists
 
 
 @dataclass
@@ -57,10 +57,5 @@ def _list_for(kind: type, found: LiveObjects) -> Any:
 def forget_garbage() -> None:
     """Between runs. It also sets aside what lives on, so that a large library is searched only once."""
     gc.collect()
-    found = find()
-    _survivors.clear()
-    for item in (*found.modules, *found.scalers, *found.steppers):
-        if type(item).__weakrefoffset__:
-            _survivors.append(weakref.ref(item))
-    del found
+    _survivors[:] = map(weakref.ref, find().modules)
     gc.freeze()

@@ -88,14 +88,22 @@ def _close(one: float, other: float) -> bool:
 def _patterns(names: list[str], everything: list[str]) -> list[str]:
     """For each name the widest pattern that covers no parameter outside `names`."""
     outside = set(everything) - set(names)
-    patterns = []
+    patterns: list[str] = []
     for name in names:
-        module = name.rpartition(".")[0] or name
-        candidates = [_starred(module, 1), _starred(module, 0), _starred(name, 1), module, name]
-        fitting = [one for one in candidates if not any(_covers(one, other) for other in outside)]
-        shared = [one for one in fitting if "*" not in one or _covers_several(one, names)]
-        patterns.append((shared or [name])[0])
-    return list(dict.fromkeys(patterns))
+        if not any(_covers(pattern, name) for pattern in patterns):
+            patterns.append(_widest_pattern(name, names, outside))
+    return patterns
+
+
+def _widest_pattern(name: str, names: list[str], outside: set[str]) -> str:
+    parts = name.split(".")
+    for length in range(1, len(parts) + 1):
+        prefix = ".".join(parts[:length])
+        for pattern in (_starred(prefix, count=0), _starred(prefix, count=1), prefix):
+            is_needed = "*" not in pattern or _covers_several(pattern, names)
+            if is_needed and not any(_covers(pattern, other) for other in outside):
+                return pattern
+    return name
 
 
 def _starred(name: str, count: int) -> str:

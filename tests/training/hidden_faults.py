@@ -423,6 +423,6 @@ class OwnNumPyGenerator(Loop):
 
 
 class StartDependsOnTheLayout(Loop):
-    def make_model(self):
-        torch.manual_seed(self.setup.micro_batches)
-        return super().make_model()
+    def __init__(self, setup):
+        torch.manual_seed(setup.world_size)
+        super().__init__(setup)

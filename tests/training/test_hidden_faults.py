@@ -80,7 +80,8 @@ def test_a_correct_loop_passes(build, only):
     ],
 )
 def test_what_depends_on_the_split_by_nature_is_named(build, cause):
-    split = result_of(check_training, build, loops.batch, only="split", **ONE_RANK).properties["split"]
+    layouts = ONE_RANK if build is loops.SpectralNorm else TWO_RANKS
+    split = result_of(check_training, build, loops.batch, only="split", **layouts).properties["split"]
     assert split.status == "cannot be judged"
     assert re.search(cause, split.text), split.text
 
