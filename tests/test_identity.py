@@ -86,7 +86,7 @@ def test_an_import_within_a_check_is_refused_too(tmp_path):
     with contextlib.closing(Worlds(suite_launcher())) as worlds:
         outcome = ClauseRunner(worlds, Settings(str(write(tmp_path / "mine.py", source)))).run(STEP)
     assert (outcome.failure, outcome.cases) == (None, 0)
-    assert CLASH in outcome.refusal
+    assert CLASH in outcome.usage_error
 
 
 def test_a_stale_pyc_is_not_what_runs(tmp_path):

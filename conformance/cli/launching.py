@@ -24,9 +24,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_locally(settings: Settings) -> int:
-    stale_sign = torchrun.left_over()
-    if stale_sign:
-        print(f"torchcert: running locally: torchrun's variables are set, but {stale_sign}", file=sys.stderr)
+    why_stale = torchrun.left_over()
+    if why_stale:
+        print(f"torchcert: running locally: torchrun's variables are set, but {why_stale}", file=sys.stderr)
     first_rank = 0 if settings.only else None  # a few clauses may need only one of the two fork servers
     with _local_launcher(settings, first_rank) as local:
         return _certify(local, settings, None)
