@@ -151,7 +151,7 @@ def test_what_explains_a_failure_goes_through_the_certificate_and_back(tmp_path)
         "known_failure_upstream": REPORT,
     }
     again = read(tmp_path, known_failures.starting_file({"clauses": [entry]}))[TIED.id]
-    assert again == replace(EXPLAINED, causes=("wrong value",))
+    assert again == replace(EXPLAINED, causes=("mismatch",))
 
 
 def test_a_plain_entry_adds_no_key_and_no_words():

@@ -93,7 +93,7 @@ def test_a_stored_reproducer_still_runs(monkeypatch):
 def case_defaults():
     kinds = [*case.kinds_of(case.Case).values(), *all_kinds(case.Operation), named.Param, named.Shard]
     return {
-        f"{kind.__module__.split('.')[1]}.{kind.__name__}.{field.name}": repr(case.to_data(getattr(kind(), field.name)))
+        f"{kind.__module__.split('.')[2]}.{kind.__name__}.{field.name}": repr(case.to_data(getattr(kind(), field.name)))
         for kind in (*kinds, functional.Weight, replicate.Block)
         for field in dataclasses.fields(kind)
     }
