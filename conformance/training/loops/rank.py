@@ -32,11 +32,11 @@ class LoopRank:
         self._setup = Setup(
             dist.get_rank(), dist.get_world_size(), plan.layout.micro_batches, hardware.current_device()
         )
-        self._recorder = Recorder(plan.probes, folder, self._setup.rank)
         self._listed: Mapping[str, Tensor] | None = None
 
     def build(self) -> RankFacts:
-        live.forget_garbage()
+        live.forget_garbage()  # first, since what exists by then is never collected
+        self._recorder = Recorder(self._plan.probes, self._folder, self._setup.rank)
         life = 0 if self._plan.start is None else 1 + self._plan.start.done_before
         seed_everything("start", 0 if self._plan.probes.controlled else self._setup.rank, life)
         self._recorder.install()
