@@ -42,14 +42,16 @@ class Hooks(ExitStack):
     def wrap_kernels(self, key: str, wrappers: dict[str, Callable[..., Any]]) -> None:
         """As `wrap`, in the dispatcher. That also reaches calls from C++, and forwards that a backward repeats."""
         library = self.enter_context(_torch_private.scoped_library("aten", "IMPL"))
-        for operator, wrapper in wrappers.items():
+        wrappers = dict(wrappers)
+        self.callback(wrappers.clear)  # torch keeps its reference to a kernel that was removed
+        for operator in wrappers:
             kernel = torch.library.get_kernel(f"aten::{operator}", key.replace("CompositeImplicitAutograd", "CPU"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                library.impl(operator, partial(_call_wrapper, wrapper, kernel), key, with_keyset=True)
+                library.impl(operator, partial(_call_wrapper, wrappers, operator, kernel), key, with_keyset=True)
 
 
-def _call_wrapper(wrapper: Callable[..., Any], kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return wrapper(partial(kernel.call_boxed, keys), *args, **kwargs)
+def _call_wrapper(wrappers: dict[str, Any], name: str, kernel: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return wrappers[name](partial(kernel.call_boxed, keys), *args, **kwargs)
 
 
 def users_line() -> str:

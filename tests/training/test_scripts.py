@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from conformance.errors import UsageError
+from conformance.ranks import shared_launcher
+from conformance.training.scripts.driver import WORKER_MODULES
 from torchcert import check_script
 
 from ..conftest import processes_in, write
@@ -31,6 +33,7 @@ def project(tmp_path, monkeypatch):
     """The user's folder. No check may change it, or leave a process in it."""
     shutil.copytree(SCRIPTS, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     write(tmp_path / "log.txt", "the user's own")
+    shared_launcher(WORKER_MODULES)  # its servers stay, in the folder that they were started in
     monkeypatch.chdir(tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     yield tmp_path
