@@ -26,6 +26,6 @@ if __name__ == "__main__":
         try:
             check_model(build_model, build_batch, loss, wrap)
         except AssertionError as difference:
-            print(f"{name} differs from plain DDP at {difference}")
+            print(f"{name} differs from plain DDP: {difference}")
         else:
             print(f"{name} trains as plain DDP does")

@@ -1,1 +1,1 @@
-"""The one comparison: assertions, gathering of shards, inventories of state, and tolerances."""
+"""How values are compared: exactly or within a tolerance, whole or sharded, and how a difference is worded."""

@@ -18,18 +18,26 @@ def map_tensors(function: Callable[[Any], Any], value: Any, leaves: Any = Tensor
     parts = _parts(value, leaves)
     if parts is None:
         return value
-    return _rebuilt(value, {key: map_tensors(function, part, leaves) for key, part in parts.items()})
+    mapped = {key: map_tensors(function, part, leaves) for key, part in parts.items()}
+    return _rebuilt(value, mapped)
 
 
 def tensors_in(value: Any, leaves: Any = Tensor) -> list[Any]:
+    """All `leaves` in `value`, in the order in which `map_tensors` visits them."""
     if isinstance(value, leaves):
         return [value]
+    found = []
     parts = _parts(value, leaves) or {}
-    return [leaf for part in parts.values() for leaf in tensors_in(part, leaves)]
+    for part in parts.values():
+        found += tensors_in(part, leaves)
+    return found
 
 
 def _parts(value: Any, leaves: Any) -> Mapping[Any, Any] | None:
-    """By key, index or attribute. An object with no leaf in plain sight is not entered: it may refer to anything."""
+    """What `value` holds, by key, index or attribute. None if it is not to be entered.
+
+    An arbitrary object may refer to anything, so it is entered only if a leaf is in its own attributes.
+    """
     if isinstance(value, Mapping):
         return value
     if isinstance(value, list | tuple):
@@ -39,26 +47,32 @@ def _parts(value: Any, leaves: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     attributes = getattr(value, "__dict__", {})
-    return attributes if _in_plain_sight(attributes, leaves) else None
+    if _holds_leaf(attributes, leaves):
+        return attributes
+    return None
 
 
-def _in_plain_sight(value: Any, leaves: Any) -> bool:
+def _holds_leaf(value: Any, leaves: Any) -> bool:
+    """Looks through dicts, lists and tuples only."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return any(_in_plain_sight(item, leaves) for item in value)
+        return any(_holds_leaf(item, leaves) for item in value)
     return isinstance(value, leaves)
 
 
 def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
     kind: Any = type(value)
     if isinstance(value, list | tuple):
-        return kind(*parts.values()) if hasattr(kind, "_fields") else kind(parts.values())
+        if hasattr(kind, "_fields"):  # a named tuple
+            return kind(*parts.values())
+        return kind(parts.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return kind(parts)
     rebuilt = copy.copy(value)
-    # Some outputs of models refuse `update`, and a dataclass may be frozen.
-    put = kind.__setitem__ if isinstance(value, Mapping) else object.__setattr__
     for key, part in parts.items():
-        put(rebuilt, key, part)
+        if isinstance(value, Mapping):
+            rebuilt[key] = part  # one by one, because some outputs of models refuse `update`
+        else:
+            object.__setattr__(rebuilt, key, part)  # a dataclass may be frozen
     return rebuilt

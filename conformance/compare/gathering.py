@@ -15,13 +15,15 @@ _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Collective, for a DTensor."""
+    """The full value of a DTensor, which all its ranks must ask for together. A plain tensor is returned as it is."""
     if not isinstance(tensor, DTensor):
         return tensor
-    if dist.get_backend() != "gloo" or any(type(one) not in (Replicate, Shard) for one in tensor.placements):
+    has_simple_placements = all(type(placement) in (Replicate, Shard) for placement in tensor.placements)
+    if dist.get_backend() != "gloo" or not has_simple_placements:
         return tensor.full_tensor()
-    # Under gloo, `full_tensor` hands a card's memory to code for the CPU. So the pieces travel by way of the CPU.
-    value, mesh = tensor.to_local().detach().cpu(), tensor.device_mesh
+    # Under gloo, `full_tensor` passes GPU memory to code for the CPU. So the shards are gathered on the CPU.
+    value = tensor.to_local().detach().cpu()
+    mesh = tensor.device_mesh
     for dim, placement in reversed(list(enumerate(tensor.placements))):
         if isinstance(placement, Shard) and mesh.size(dim) > 1:
             pieces: list[Any] = [None] * mesh.size(dim)
@@ -47,4 +49,9 @@ def unflattened(module: nn.Module, writing: bool) -> AbstractContextManager[Any]
 
 def by_plain_name(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Under the names that the tensors had before any layer was wrapped."""
-    return {".".join(part for part in name.split(".") if part not in _WRAPPED): tensor for name, tensor in named}
+    return {plain_name(name): tensor for name, tensor in named}
+
+
+def plain_name(name: str) -> str:
+    """Without what FSDP, activation checkpointing and `torch.compile` put into it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)

@@ -78,7 +78,7 @@ def test_check_training_finds_that_the_cards_generator_is_lost():
 
 
 def test_check_model_passes_the_reference():
-    assert check_model(network, images, loss, reference.replicate, **ON_DEVICE) is None
+    assert check_model(network, images, loss, reference.replicate, **ON_DEVICE).verdict == "passed"
 
 
 def test_check_model_finds_a_wrapper_that_does_nothing():

@@ -1,116 +1,139 @@
-"""The last run of the model check: the recorded steps under the user's wrapper, compared with DDP's."""
+"""Compares what a wrapper left on one rank with the record of DDP's step, tensor by tensor."""
 
-from typing import Any
+from dataclasses import replace
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from conformance.compare.gathering import assign, by_plain_name, unflattened, whole
-from conformance.errors import CannotRun, UsageError
-from conformance.training.refusals import is_accident
+from conformance.compare import closeness, tolerance
+from conformance.compare.difference import Difference, first_difference
+from conformance.compare.distances import distance
+from conformance.compare.gradients import ExpectedGradient
 
-from .ddp import UnderDDP
-from .job import Comparison
-from .run import Run, restore
-from .step import State, Step
-from .tally import Tally
-
-
-class Replay(Run):
-    """Starts from DDP's weights, and takes DDP's batches."""
-
-    def build(self) -> None:
-        super().build()
-        start: State = self.record.read("start")
-        restore(dict(self.model.named_parameters()), start.weights)
-        restore(dict(self.model.named_buffers()), start.buffers)
-        self.names = self._plain_names(self.model)
-
-    def compare(self, number: int) -> Comparison:
-        step: Step = self.record.read(f"step {number}")
-        if number > 1:  # DDP's own update, so that the weights stay equal to the bit and round-off cannot build up
-            self.clear_own()
-            with unflattened(self.holder, writing=True):
-                for name, param in self._parameters().items():
-                    assign(param, step.before.weights[name].load())
-        self.draw_batch(number)  # for its effect on any state that it shares with the loss
-        self.batch = step.batch
-        self.differentiate(number)
-
-        tally = Tally(self, step)
-        with unflattened(self.holder, writing=False):
-            for name, param in self._parameters().items():
-                tally.weight(name, _whole(param))
-                tally.gradient(name, _whole(self.gradient(param)))
-        buffers = by_plain_name(self.model.named_buffers())
-        for name, plain in zip(step.after.buffers, by_plain_name(step.after.buffers.items()), strict=True):
-            tally.buffer(name, _whole(buffers.get(plain)))
-        return tally.conclude()
-
-    @property
-    def holder(self) -> nn.Module:
-        """The outermost module."""
-        return self.called if isinstance(self.called, nn.Module) else self.model
-
-    def gradient(self, param: Tensor) -> Tensor | None:
-        return param.grad
-
-    def clear_own(self) -> None:
-        """What the wrapper keeps of the last step's gradients."""
-
-    def _plain_names(self, module: nn.Module) -> dict[str, str]:
-        return by_plain_name((name, name) for name, _ in module.named_parameters())
-
-    def _parameters(self) -> dict[str, Tensor]:
-        """By DDP's names, and in its order."""
-        params = by_plain_name(self.model.named_parameters())
-        return {name: params[plain] for plain, name in self.names.items()}
+from .answers import UNDECIDABLE, RankAnswer
+from .rank import ModelRank, fingerprint
+from .step import StoredGradient, StoredStep
 
 
-class WrappedRun(Replay):
-    def wrap(self) -> None:
-        try:
-            wrapped = self.job.wrap(self.model)
-        except Exception as error:
-            if self.job.may_refuse and not is_accident(error):
-                raise CannotRun(f"the wrapper refuses it: {type(error).__name__}: {error}") from None
-            raise
-        self.called = self.model if wrapped is None else wrapped
-        # The wrapper may hold the model, be the model, or hold a copy of it.
-        candidates = (*self.holder.modules(), self.model)
-        inner = next((one for one in candidates if self._plain_names(one).keys() == self.names.keys()), None)
-        if inner is None:
-            raise CannotRun(
-                "the wrapper renames or flattens the parameters, so they cannot be matched with DDP's "
-                "(FullyShardedDataParallel needs use_orig_params=True)"
-            )
-        self.model = inner
+class StepJudge:
+    """Keeps the first difference of each kind. The caller goes on after one, because gathering is collective."""
 
-    def backward(self, number: int, loss: Tensor) -> None:
-        if self.job.backward is None:
-            loss.backward()
+    def __init__(self, rank: ModelRank, step: StoredStep) -> None:
+        self._rank = rank
+        self._arguments = rank.arguments
+        self._step = step
+        self._answer = RankAnswer(ignored=step.ignored, has_buffers=bool(step.after.buffers))
+        self._fingerprints: dict[str, str] = {}
+        # Where DDP and the oracle disagree, the wrapper may have the oracle's gradients, but then all of them.
+        self._follows_oracle = True
+
+    def compare_weight(self, name: str, found: Tensor | None) -> None:
+        expected = self._in_wrappers_dtype(self._step.after.weights[name].load(), found)
+        self._keep_first("weights", first_difference(f"the weight {name}", found, expected))
+
+    def compare_buffer(self, name: str, found: Tensor | None) -> None:
+        what = f"the buffer {name}"
+        expected = self._in_wrappers_dtype(self._step.after.buffers[name].load(), found)
+        difference = first_difference(what, found, expected)
+        if difference is not None and expected.is_floating_point():
+            allowed = tolerance.computed(expected.to(self._rank.compute_precision(expected.dtype)))
+            difference = closeness.measure(what, found, expected, allowed).difference
+        self._keep_first("buffers", difference)
+
+    def compare_gradient(self, name: str, found: Tensor | None) -> None:
+        what = f"the gradient of {name}"
+        if name not in self._step.ignored:
+            self._fingerprints[name] = fingerprint(found)
+        stored = self._step.gradients.get(name)
+        if stored is None:
+            self._compare_exactly(what, found, None)
+            return
+        value = stored.value.load()
+        if found is None or not self._has_shape_and_dtype(found, value):
+            self._compare_exactly(what, found, value)
+            return
+
+        self._note_sensitivity(name, stored)
+        expected = ExpectedGradient(
+            value,
+            stored.abs_sum.load(),
+            self._rank.reduce_precision(value.dtype),
+            self._rank.world_size,
+            tolerance.additions_in_a_mean(self._rank.world_size),
+            stored.round_off.allowed,
+        )
+        self._compare_with_ddp(what, found, expected, stored.round_off)
+        if stored.oracle is None:
+            self._follows_oracle = False
         else:
-            self.job.backward(self.called, loss)
+            oracle = replace(expected, value=stored.oracle.load(), round_off=stored.oracle_round_off)
+            if oracle.measure(what, found).difference is not None:
+                self._follows_oracle = False
 
-    def gradient(self, param: Tensor) -> Tensor | None:
-        if self.job.gradient is None or not param.requires_grad:  # libraries set nothing up for a frozen one
-            return param.grad
-        found: Any = self.job.gradient(param)
-        if not isinstance(found, Tensor | None):
-            raise UsageError(f"gradient returned a {type(found).__name__}, and must return a tensor or None")
-        return found
+    def conclude(self) -> RankAnswer:
+        """Collective. Also demands that this rank's gradients equal rank 0's."""
+        differences = self._answer.differences
+        if self._follows_oracle:
+            differences.pop("gradients", None)
+            differences.pop(UNDECIDABLE, None)
+        of_rank_0 = self._rank.gather(self._fingerprints)[0]
+        for name, own in self._fingerprints.items():
+            if own != of_rank_0[name]:
+                text = f"the gradient of {name} is not rank 0's to the bit, so the replicas drift apart"
+                differences.setdefault("gradients", text)
+        return self._answer
 
-    def clear_own(self) -> None:
-        if self.job.zero_grad is not None:
-            self.job.zero_grad(self.called)
+    def _keep_first(self, kind: str, difference: Difference | None) -> None:
+        if difference is not None and kind not in self._answer.differences:
+            self._answer.differences[kind] = str(difference)
 
+    def _compare_exactly(self, what: str, found: Tensor | None, expected: Tensor | None) -> None:
+        """For a gradient that is missing on one side, or has another shape or dtype."""
+        difference = first_difference(what, found, expected)
+        if difference is not None:
+            self._keep_first("gradients", difference)
+            self._follows_oracle = False
 
-class RepeatedRun(UnderDDP, Replay):
-    """The control of a failure: plain DDP in the wrapper's place must pass."""
+    def _compare_with_ddp(
+        self, what: str, found: Tensor, expected: ExpectedGradient, round_off: tolerance.RoundOff
+    ) -> None:
+        if "gradients" in self._answer.differences:
+            return
+        measured = expected.measure(what, found)
+        if measured.difference is None:
+            return
+        error_norm = distance(found, expected.value).norm
+        if measured.excess <= round_off.undecidable_error and error_norm <= round_off.undecidable_norm:
+            self._keep_first(UNDECIDABLE, measured.difference)
+        else:
+            self._keep_first("gradients", measured.difference)
+            self._answer.within_16_bits = tolerance.is_within_16_bits(found, expected.value)
 
-    def build(self) -> None:
-        super().build()
-        self.lower_precision()
+    def _in_wrappers_dtype(self, expected: Tensor, found: Tensor | None) -> Tensor:
+        """A wrapper that computes in a lower precision may keep its weights and buffers in that or in a wider one."""
+        compute_dtype = self._arguments.compute_dtype
+        if compute_dtype is None or found is None or not (found.is_floating_point() and expected.is_floating_point()):
+            return expected
+        if self._rank.compute_precision(found.dtype) == getattr(torch, compute_dtype):
+            return expected.to(found.dtype)
+        return expected
 
+    def _has_shape_and_dtype(self, found: Tensor, expected: Tensor) -> bool:
+        """A wrapper with a precision of its own, or with gradients of its own, may use any floating-point dtype."""
+        if found.shape != expected.shape:
+            return False
+        if found.dtype == expected.dtype:
+            return True
+        arguments = self._arguments
+        dtype_is_free = bool(arguments.compute_dtype or arguments.reduce_dtype or arguments.gradient)
+        return dtype_is_free and found.is_floating_point() and expected.is_floating_point()
 
-def _whole(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else whole(tensor).detach().to_dense().cpu()
+    def _note_sensitivity(self, name: str, stored: StoredGradient) -> None:
+        """Which wrong gradients this comparison would have caught."""
+        if stored.round_off.gradient_is_zero:
+            return
+        self._answer.nonzero.add(name)
+        if stored.halving_margin > stored.round_off.allowed:
+            self._answer.detects_halving.add(name)
+        if stored.unaveraged_margin > stored.round_off.allowed:
+            self._answer.detects_no_averaging.add(name)

@@ -3,43 +3,40 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from conformance.compare.tolerance import Leeway
+from conformance.compare.tolerance import RoundOff
 from conformance.record.store import Stored
 
 
 @dataclass
-class State:
+class StoredModel:
     weights: dict[str, Stored]
     buffers: dict[str, Stored]
 
 
 @dataclass
-class Gradient:
-    """What DDP gave for one parameter. `mass` is the mean of the ranks' absolute values.
+class StoredGradient:
+    """What DDP gave for one parameter.
 
-    The margins say by how much half of the gradient, and this rank's own, exceed the round-off of the reduction.
-    The oracle's gradient is kept only for a step at which it disagrees with DDP.
+    The two margins say by how much a wrong gradient exceeds the round-off of the reduction: see
+    `tolerance.detection_margin`. The oracle's gradient is kept only for a step at which it disagrees with DDP.
     """
 
     value: Stored
-    mass: Stored
-    halving_margin: float
-    own_margin: float
-    leeway: Leeway
+    abs_sum: Stored  # the mean of the ranks' absolute values
+    halving_margin: float  # for half of the gradient
+    unaveraged_margin: float  # for this rank's own gradient
+    round_off: RoundOff
     oracle: Stored | None = None
-    oracle_leeway: float = 0.0
+    oracle_round_off: float = 0.0
 
 
 @dataclass
-class Step:
-    """One rank's step under DDP. `ignored` are the parameters and buffers that DDP was told to leave alone.
-
-    With `syncs_buffers`, its forward starts from rank 0's other buffers.
-    """
+class StoredStep:
+    """One rank's forward and backward under DDP."""
 
     batch: Any
-    before: State
-    after: State
-    ignored: set[str]
-    syncs_buffers: bool
-    gradients: dict[str, Gradient] = field(default_factory=dict)
+    before: StoredModel
+    after: StoredModel
+    ignored: set[str]  # the parameters and buffers on DDP's ignore list
+    syncs_buffers: bool  # the forward starts from rank 0's buffers, except for the ignored ones
+    gradients: dict[str, StoredGradient] = field(default_factory=dict)

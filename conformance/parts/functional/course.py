@@ -64,7 +64,7 @@ class Course:
         closeness = Closeness()
         for index, exact in enumerate(unmasked):
             allowed = tolerance.rule(exact, noisy[index], self.start[index], defaults["lr"])
-            closeness.add_course(f"params[{index}]", actual[index], expected[index], allowed)
+            closeness.add_steps(f"params[{index}]", actual[index], expected[index], allowed)
         closeness.conclude()
 
     def _gradients(self, index: int, weight: Weight) -> Gradients:

@@ -1,6 +1,7 @@
 """What the runs of the model check share: each calls the user's functions in the same order, with the same seeds."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,32 +16,37 @@ from conformance.record.store import Record, digest
 from conformance.training.loop import Loop
 from conformance.training.seeds import seed_everything
 
-from .job import Job
+from .arguments import ModelArguments
 
 
-class Run(Loop):
-    """One rank of one run. It has a process to itself, so whatever state those functions keep starts anew."""
+class ModelRank(Loop):
+    """One rank of one run. It has a process to itself, so whatever state the user's functions keep starts anew."""
 
-    called: Any
+    wrapped: Any  # what the user's loss calls
     batch: Any
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.rank, self.size = job, dist.get_rank(), dist.get_world_size()
-        self.record = Record(job.folder, self.rank)
+    def __init__(self, arguments: ModelArguments, folder: Path) -> None:
+        self.arguments = arguments
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.record = Record(folder, self.rank)
 
     def build(self) -> None:
-        seed_everything("model", self.rank)  # ranks start apart, as in a real job, unless `build_model` sets a seed
-        model = self.job.build_model()
+        seed_everything("model", self.rank)  # ranks differ, as in a real job, unless `build_model` sets a seed
+        model = self.arguments.build_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"build_model returned a {type(model).__name__}, and must return an nn.Module")
         super().__init__(model.to(hardware.current_device()))
-        self.called = self.model
+        self.wrapped = self.model
 
     def draw_batch(self, number: int) -> Any:
-        """For all ranks in turn, as one process would. Each rank has a copy of a generator that they should share."""
-        for rank in range(self.size):
+        """Builds the batches of all ranks in turn, and returns this rank's.
+
+        `build_batch` may draw from one generator. Each rank has a copy of it, and all would get the same batch.
+        """
+        for rank in range(self.world_size):
             seed_everything("batch", rank, number)
-            batch = self.job.build_batch(rank, number)
+            batch = self.arguments.build_batch(rank, number)
             if rank == self.rank:
                 own = map_tensors(lambda tensor: _copy(tensor, torch.device("cpu")), batch)
         return own
@@ -49,25 +55,29 @@ class Run(Loop):
         # A copy, since a model may write to its input.
         batch = map_tensors(lambda tensor: _copy(tensor, hardware.current_device()), self.batch)
         seed_everything("forward", self.rank, number)  # the same dropout in every run
-        loss = self.job.loss(self.called, batch)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            raise TypeError(f"loss returned {found}, and must return a scalar tensor")
+        loss = self.arguments.loss(self.wrapped, batch)
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss returned a {type(loss).__name__}, and must return a scalar tensor")
+        if loss.numel() != 1:
+            raise TypeError(f"loss returned a tensor of shape {list(loss.shape)}, and must return a scalar tensor")
         return loss
 
-    def precision(self, dtype: torch.dtype, reduced: bool = False) -> torch.dtype:
-        """The coarsest that a value of this dtype has been through."""
-        stated = (self.job.compute_dtype, self.job.reduce_dtype if reduced else None)
-        return tolerance.coarsest(dtype, *(getattr(torch, name) for name in stated if name))
+    def compute_precision(self, dtype: torch.dtype) -> torch.dtype:
+        """The coarsest dtype that a value of this dtype has been through in forward and backward."""
+        return _coarser(dtype, self.arguments.compute_dtype)
+
+    def reduce_precision(self, dtype: torch.dtype) -> torch.dtype:
+        """The same for a gradient that has also been reduced."""
+        return _coarser(self.compute_precision(dtype), self.arguments.reduce_dtype)
 
     def gather(self, value: Any) -> list[Any]:
-        values = [None] * self.size
+        values = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
 
     def mean(self, tensor: Tensor) -> Tensor:
         """Over the ranks, in place."""
-        dist.all_reduce(tensor.div_(self.size))
+        dist.all_reduce(tensor.div_(self.world_size))
         return tensor
 
 
@@ -82,16 +92,31 @@ def restore(tensors: Mapping[str, Tensor], stored: Mapping[str, Any]) -> None:
 
 
 def dense_gradient(param: Tensor) -> Tensor:
-    return torch.zeros_like(param) if param.grad is None else param.grad.detach().to_dense()
+    if param.grad is None:
+        return torch.zeros_like(param)
+    return param.grad.detach().to_dense()
 
 
 def fingerprint(gradient: Tensor | None) -> str:
     """The same for equal numbers. Adding zero turns -0.0 into 0.0."""
-    return "" if gradient is None else digest(gradient.detach().to_dense() + 0)
+    if gradient is None:
+        return ""
+    return digest(gradient.detach().to_dense() + 0)
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    return map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
+    def cast(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return tensor.to(dtype)
+        return tensor
+
+    return map_tensors(cast, value)
+
+
+def _coarser(dtype: torch.dtype, name: str | None) -> torch.dtype:
+    if name is None:
+        return dtype
+    return tolerance.coarsest(dtype, getattr(torch, name))
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
