@@ -9,25 +9,38 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from conformance.parts.replicate import operations as ops
-from conformance.parts.replicate import passes
 from conformance.parts.replicate.cases import BUFFERED, SPARSE, Block, Training
-from conformance.parts.replicate.model import ARGUMENTS, KEPT, USAGE
+from conformance.parts.replicate.model import OUTPUTS_WITHOUT_GRAPH
+from conformance.parts.replicate.operations.passes import CLEARINGS
 from conformance.parts.replicate.side import OPTIMIZERS
 from conformance.runner.settings import Settings
 
 from .design import Among, Design, Feature, Row, Rule, excludes, fields, given, requires
 
-_BOTH, _ON, _OFF = (False, True), (None, True), (None, False)
+_BOTH = (False, True)
+_ON = (None, True)  # an option is left out, or turned on
+_OFF = (None, False)
 _GRADIENTS = "replicate.gradients"
-_PASSES = (passes.Train, passes.Accumulate, passes.Evaluate, passes.Abandon, passes.InferFirst)
+_PASSES = (ops.Train, ops.Accumulate, ops.Evaluate, ops.Abandon, ops.InferFirst)
 _OPERATIONS = (
     *_PASSES,
-    *(ops.Change, ops.CommHook, ops.Watch, ops.WeightHook, ops.GradientHook, ops.Inspect, ops.Reload, ops.Restart),
-    *(ops.Bystander, ops.Refuse, ops.RefuseDevice, ops.RefuseSharded),
+    ops.Change,
+    ops.CommHook,
+    ops.Watch,
+    ops.WeightHook,
+    ops.GradientHook,
+    ops.Inspect,
+    ops.Reload,
+    ops.Restart,
+    ops.Bystander,
+    ops.Refuse,
+    ops.RefuseDevice,
+    ops.RefuseSharded,
 )
-_KINDS = ("kind", "extreme", "many", "own_buffers", "buffers", "sparse")  # each adds a block
+_BLOCK_FEATURES = ("kind", "extreme", "many", "own_buffers", "buffers", "sparse")  # each adds a block
 _USED_ALIKE = ("", "never", "first-step", "later-steps")  # by all ranks
-_ADDING_LAST = ("scalar", "slices")  # a parameter, whose gradient is ready before checkpointing recomputes the rest
+# These layers add a parameter last, so its gradient is ready before checkpointing recomputes the rest.
+_ADDING_LAST = ("scalar", "slices")
 
 _FEATURES: dict[str, Any] = {
     "kind": Feature(
@@ -48,7 +61,11 @@ _FEATURES: dict[str, Any] = {
     "extreme": Feature(("", "near-overflow", "near-underflow", "non-finite", "zero"), _GRADIENTS, "Block_kind"),
     "many": Feature(("", "many"), _GRADIENTS, "Block_kind", costly=1),
     "own_buffers": Feature(_BOTH, "replicate.ignored"),
-    "buffers": Feature(("", *BUFFERED[:3], Among(*BUFFERED[3:-1])), "replicate.buffers", "Block_kind"),
+    "buffers": Feature(
+        ("", "buffers", "batch-norm", "growing", Among("constant", "codebook", "shuffled")),
+        "replicate.buffers",
+        "Block_kind",
+    ),
     "sparse": Feature(("", Among(*SPARSE)), "replicate.sparse", "Block_kind"),
     "Block_depth": (0, Among(1, 3)),
     "Block_dtype": (None, Among("float64", "bfloat16")),
@@ -63,7 +80,7 @@ _FEATURES: dict[str, Any] = {
             Among("rank-0", "other-ranks"),
             Among("first-step", "later-steps"),
             "in-turn",
-            Among(*list(USAGE)[7:]),
+            Among("unsynced", "unsynced-on-rank-1"),
         ),
         "replicate.unused",
     ),
@@ -81,8 +98,14 @@ _FEATURES: dict[str, Any] = {
     "own_replica": Feature(_BOTH, path="Block_own_replica"),
     "broadcast_buffers": (None, False, True),
     "groups": ("", Among("world", "mesh"), "alone", "all-but-first"),
-    "arguments": ("", "keywords", "extras", Among(*list(ARGUMENTS)[3:])),
-    "output": ("", Among("tuple", "single", "namedtuple"), Among("nested", "ordered"), "dataclass", Among(*KEPT)),
+    "arguments": ("", "keywords", "extras", Among("one-tuple", "one-dict", "nothing")),
+    "output": (
+        "",
+        Among("tuple", "single", "namedtuple"),
+        Among("nested", "ordered"),
+        "dataclass",
+        Among(*OUTPUTS_WITHOUT_GRAPH),
+    ),
     "optimizer": ("", Among(*OPTIMIZERS)),
     "ignored_in": ("", Among("set", "tuple", "reused"), "generator"),
     "ignore_list": ("", Among("early", "first"), "late", "beside"),
@@ -90,7 +113,7 @@ _FEATURES: dict[str, Any] = {
     "no_device": Feature(("", "none"), "replicate.device-id.none", "device_id"),
     "bad_option": ("", Among("no_such_option", "find_unused_parameter", "bucket_cap", "self")),
     "Train_times": (0, Among(3, 4)),
-    "Train_before": ("", *passes.CLEARINGS),
+    "Train_before": ("", *CLEARINGS),
     "Train_forwards": (0, Among(2, 3)),
     **dict.fromkeys(("Train_in_eval", "Train_probed", "Train_interrupted", "Train_toggled"), _BOTH),
     "Train_alternating": _BOTH,
@@ -104,20 +127,28 @@ _FEATURES: dict[str, Any] = {
     **dict.fromkeys(("Evaluate_in_eval", "Evaluate_inference", "Abandon_fails", "Abandon_no_grad"), _BOTH),
     **dict.fromkeys(("Evaluate_sync", "Abandon_sync"), _OFF),
     "Bystander_sync": Feature(_OFF, "replicate.compose"),
-    "Change_kind": ("", *list(ops.CHANGES)[1:6]),
+    "Change_kind": ("", "cast", "freeze", "unfreeze", "replace", "assign"),
     "CommHook_kind": ("", "local", Among("new-tensor", "new-buffer"), "by-gradient"),
     **dict.fromkeys(("CommHook_late", "CommHook_midway", "Watch_before_call", "WeightHook_before_call"), _BOTH),
-    "WeightHook_kind": ("", *list(ops.WEIGHT_HOOKS)[1:]),
+    "WeightHook_kind": ("", "prepended", "forward"),
     "GradientHook_kind": ("", "accumulated"),
     "Refuse_call": ("", "parent", Among("again", "other-options")),
 }
 _MORE_FORWARDS = ("Train_forwards", "Accumulate_forwards", "Train_alternating", "Accumulate_alternating")
 
+
+def _excludes_values(name: str, other: str, *values: str) -> Rule:
+    """If the feature `name` is present, `other` has none of these values."""
+    return Rule((name, other), lambda present, value: not present or value not in values)
+
+
 _CONSTRAINTS: list[Any] = [
     # What a feature acts on.
     requires("Block_used", "find_unused_parameters"),
     requires("never_used", "static_graph"),
-    *(requires(name, "Block_ignored") for name in ("ignored_in", "ignore_list", "own_buffers")),
+    requires("ignored_in", "Block_ignored"),
+    requires("ignore_list", "Block_ignored"),
+    requires("own_buffers", "Block_ignored"),
     lambda ignored_in, ignore_list: not ignored_in or ignore_list in ("", "beside"),
     requires("slightly", "apart"),
     requires("CommHook_midway", "CommHook_late"),
@@ -129,16 +160,13 @@ _CONSTRAINTS: list[Any] = [
     ),
     *excludes("Train_probed", "static_graph", "Block_sharded", "Block_checkpointed"),
     requires("optimizer_first", "optimizer"),
-    *(
-        Rule((name, "buffers"), lambda option, buffers: option is None or buffers)
-        for name in ("broadcast_buffers", "forward_sync_buffers")
-    ),
+    lambda broadcast_buffers, buffers: broadcast_buffers is None or buffers,
+    lambda forward_sync_buffers, buffers: forward_sync_buffers is None or buffers,
     lambda broadcast_buffers, forward_sync_buffers: broadcast_buffers is None or forward_sync_buffers is None,
     requires("Abandon_no_grad", "Abandon_fails"),
     *excludes("device_id", "no_device"),
-    lambda device_id, arguments: (
-        not device_id or arguments in ("", "keywords")
-    ),  # DDP copies containers as it moves them
+    # DDP copies containers as it moves them to the device.
+    lambda device_id, arguments: not device_id or arguments in ("", "keywords"),
     # What plain PyTorch and DDP cannot do.
     lambda autocast, dtype: not autocast or dtype != "float16",
     *excludes(
@@ -152,20 +180,17 @@ _CONSTRAINTS: list[Any] = [
         "WeightHook",
         "sparse",
     ),
-    *(
-        Rule((name, "output"), lambda on, output: not on or output != "nothing")
-        for name in ("find_unused_parameters", "static_graph")
-    ),
-    lambda static_graph, output: not static_graph or output != "dataclass",
+    _excludes_values("find_unused_parameters", "output", "nothing"),
+    _excludes_values("static_graph", "output", "nothing", "dataclass"),
     *excludes(
         "Block_checkpointed",
         "Block_tied",
         "find_unused_parameters",
         "WeightHook",
         *_MORE_FORWARDS,
-        when="reentrant".__eq__,
+        when=lambda kind: kind == "reentrant",
     ),
-    # It would take the parameters that one forward left unused for those of the next.
+    # DDP would take the parameters that one forward left unused for those of the next.
     *excludes("Block_used", "Train_alternating", "Accumulate_alternating"),
     lambda Block_used, Abandon, Abandon_fails: not (Block_used and Abandon) or Abandon_fails,
     *excludes("sparse", "gradient_as_bucket_view", "optimizer", "find_unused_parameters"),
@@ -178,16 +203,14 @@ _CONSTRAINTS: list[Any] = [
         *_MORE_FORWARDS,
         when=lambda kind: kind in ("batch-norm", "constant"),
     ),
-    *(
-        Rule((name, "buffers"), lambda on, buffers: not on or buffers not in ("buffers", "growing"))
-        for name in ("InferFirst", "Evaluate_inference")
-    ),
+    _excludes_values("InferFirst", "buffers", "buffers", "growing"),
+    _excludes_values("Evaluate_inference", "buffers", "buffers", "growing"),
     # These layers communicate. If ranks use other layers, their collectives and DDP's come in different orders.
-    *excludes("buffers", "Block_used", when="sync-batch-norm".__eq__),
+    *excludes("buffers", "Block_used", when=lambda kind: kind == "sync-batch-norm"),
     *excludes("Block_used", "Block_sharded", "own_replica", when=lambda used: used not in _USED_ALIKE),
     lambda buffers, Block_used: buffers != "growing" or Block_used in _USED_ALIKE,  # or its shapes differ by rank
     *excludes("own_buffers", "InferFirst", "Evaluate_inference"),
-    # A maximum has no meaning for these.
+    # A hook that takes the maximum has no meaning for these gradients.
     lambda CommHook, CommHook_kind, extreme: (
         not CommHook or CommHook_kind in ("local", "by-gradient") or extreme not in ("non-finite", "near-overflow")
     ),
@@ -209,14 +232,10 @@ _CONSTRAINTS: list[Any] = [
     ),
     lambda siblings, Change_kind: not siblings or Change_kind in ("", "cast"),
     # The model must stay the one that the optimizer, a hook or a checkpoint was made for.
-    *(
-        Rule((name, "Change_kind"), lambda on, kind: not on or not kind)
-        for name in ("optimizer_first", "Restart", "Block_sharded")
-    ),
-    *(
-        Rule((name, "Change_kind"), lambda on, kind: not on or kind not in ("replace", "assign"))
-        for name in ("GradientHook",)
-    ),
+    *excludes("optimizer_first", "Change_kind"),
+    *excludes("Restart", "Change_kind"),
+    *excludes("Block_sharded", "Change_kind"),
+    _excludes_values("GradientHook", "Change_kind", "replace", "assign"),
     lambda Change_kind, never_used: Change_kind != "replace" or not never_used,
     *excludes(
         "Block_sharded", "InferFirst", "Evaluate_inference", "Abandon", "Train_interrupted", "Accumulate_interrupted"
@@ -225,46 +244,72 @@ _CONSTRAINTS: list[Any] = [
 
 
 def _order(first: str, second: str) -> Row | None:
-    """Some are possible only before the first forward, and some only once."""
-    starts = first in [kind.__name__ for kind in (*_PASSES, ops.Restart)]
-    if (second in ("Change", "InferFirst") and starts) or first == second == "CommHook":
+    """What it takes for the operation `second` to follow `first`, or None if it cannot."""
+    follows_a_forward = first in [kind.__name__ for kind in (*_PASSES, ops.Restart)]
+    if follows_a_forward and second in ("Change", "InferFirst"):
         return None
-    return {"CommHook_late": True} if second == "CommHook" and starts else {}
+    if first == second == "CommHook":
+        return None
+    if follows_a_forward and second == "CommHook":
+        return {"CommHook_late": True}
+    return {}
 
 
 def _build(row: Row, details: random.Random) -> Training:
-    """Each trait of a block goes to one that can have it. The same one is likely, so that they meet there."""
-    kinds = ["buffers" if name == "own_buffers" else row[name] for name in _KINDS if row[name]]
-    blocks: list[Row] = [{"kind": kind} for kind in ["linear", *kinds]]
-    plain, traits = blocks[0], {name: value for name, value in given(row, "Block").items() if value}
-    if row["own_buffers"]:
-        next(block for block in blocks if block["kind"] == "buffers")["ignored"] = True
+    """The order of the random draws here decides which cases a seed gives."""
+    blocks = _shuffled_blocks(_block_fields(row, details), details)
+    case_fields = {name: value for name, value in fields(row, Training).items() if value is not None}
+    case_fields["device_id"] = row["device_id"] or row["no_device"]
+    case_fields["sharded_late"] = not row["optimizer_first"] and details.random() < 0.5
+    case_fields["gathered"] = row["Block_sharded"] and details.random() < 0.3
+    return Training(details.randrange(100), blocks, **case_fields)
+
+
+def _block_fields(row: Row, details: random.Random) -> list[Row]:
+    """The fields of each block that the row asks for."""
+    linear: Row = {"kind": "linear"}
+    blocks = [linear]
+    for name in _BLOCK_FEATURES:
+        if name == "own_buffers" and row[name]:
+            blocks.append({"kind": "buffers", "ignored": True})
+        elif row[name]:
+            blocks.append({"kind": row[name]})
+    _assign_traits(blocks, row, details)
+
+    if "sharded" in linear:
+        # fully_shard alone takes care of that block, so these traits move to a new one.
+        moved = {}
+        for name in ("ignored", "tied", "used", "checkpointed"):
+            if name in linear:
+                moved[name] = linear.pop(name)
+        blocks.append(moved)
+    if row["ignore_list"] == "beside":
+        blocks.append({"ignored": True})
+    if row["own_replica"]:
+        blocks.append({"ignored": True, "own_replica": True})
+    return blocks
+
+
+def _assign_traits(blocks: list[Row], row: Row, details: random.Random) -> None:
+    """Each trait, such as being frozen, goes to a block that can have it. One is favoured, so that they meet there."""
+    traits = {name: value for name, value in given(row, "Block").items() if value}
     if row["never_used"]:
         traits["used"] = "never"
     favourite = details.choice(blocks)
     for name, value in traits.items():
-        able = [block for block in blocks if _can_have(block, name, row)]
-        (favourite if favourite in able and details.random() < 0.7 else details.choice(able))[name] = value
-    if "sharded" in plain:  # fully_shard takes care of it alone
-        blocks.append({name: plain.pop(name) for name in ("ignored", "tied", "used", "checkpointed") if name in plain})
-    if row["ignore_list"] == "beside":
-        blocks.append({"ignored": True})
-    blocks += [{"ignored": True, "own_replica": True}] * row["own_replica"]
-    found: list[Block] = []
-    for block in details.sample(blocks, len(blocks)):
-        found += [Block(block.get("kind", "linear"), dtype=block.get("dtype"))] * ("tied" in block) + [Block(**block)]
-    found.insert(1 if len(found) == 1 else len(found), Block())
-    own = {name: value for name, value in fields(row, Training).items() if value is not None}
-    own |= {"device_id": row["device_id"] or row["no_device"]}
-    own |= {"sharded_late": not row["optimizer_first"] and details.random() < 0.5}
-    own |= {"gathered": row["Block_sharded"] and details.random() < 0.3}
-    return Training(details.randrange(100), found, **own)
+        candidates = [block for block in blocks if _can_have(block, name, row)]
+        if favourite in candidates and details.random() < 0.7:
+            favourite[name] = value
+        else:
+            details.choice(candidates)[name] = value
 
 
 def _can_have(block: Row, trait: str, row: Row) -> bool:
     kind = block["kind"]
-    if trait in ("tied", "sharded"):
-        return kind == "linear" or (trait == "tied" and kind in ("embedding", "conv", *SPARSE))
+    if trait == "sharded":
+        return kind == "linear"
+    if trait == "tied":
+        return kind in ("linear", "embedding", "conv", *SPARSE)
     if trait == "ignored":
         return kind not in BUFFERED or "ignored" in block  # or the case would lose its synchronised buffers
     if trait == "checkpointed":
@@ -274,9 +319,30 @@ def _can_have(block: Row, trait: str, row: Row) -> bool:
     return trait in ("depth", "in_eval", "frozen") or kind not in SPARSE
 
 
+def _shuffled_blocks(all_fields: list[Row], details: random.Random) -> list[Block]:
+    """A tied block gets one before it to be tied to, and a plain block ends the model."""
+    blocks = []
+    for block_fields in details.sample(all_fields, len(all_fields)):
+        block = Block(**block_fields)
+        if block.tied:
+            blocks.append(Block(block.kind, dtype=block.dtype))
+        blocks.append(block)
+    return [*blocks, Block()]
+
+
 def _read(case: Training) -> Iterator[tuple[str, Any]]:
+    """The features of a finished case that are no field."""
     yield "own_buffers", any(block.ignored and block.kind in BUFFERED for block in case.blocks)
     yield "never_used", bool(case.static_graph) and any(block.used == "never" for block in case.blocks)
+
+
+def _build_large(row: Row, details: random.Random) -> Training:
+    steps = 2 if row["Block_kind"] == "large" else 1
+    return Training(blocks=[Block(row["Block_kind"])], scale=2.0, ops=[ops.Train(steps)])
+
+
+def _build_large_apart(row: Row, details: random.Random) -> Training:
+    return Training(blocks=[Block("huge")], apart=True, scale=2.0, ops=[ops.Evaluate()])
 
 
 def designs(settings: Settings) -> list[Design]:
@@ -284,9 +350,8 @@ def designs(settings: Settings) -> list[Design]:
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
         features["forward_sync_buffers"] = (None, False, True)
     if settings.placement.device != "cpu":
-        features["buffers"] = dataclasses.replace(
-            features["buffers"], values=(*features["buffers"].values, BUFFERED[-1])
-        )
+        buffers = features["buffers"]
+        features["buffers"] = dataclasses.replace(buffers, values=(*buffers.values, "sync-batch-norm"))
     trainings = Design(
         kinds=(Training, Block),
         features=features,
@@ -294,30 +359,28 @@ def designs(settings: Settings) -> list[Design]:
         build=_build,
         base=(_GRADIENTS,),
         operations=_OPERATIONS,
-        filler=passes.Train,
+        filler=ops.Train,
         order=_order,
         read=_read,
         further={"replicate.unused": 15, "replicate.accumulate": 15, "replicate.buffers": 15},
         explored=2,
         density=0.07,
     )
-    # A block beyond DDP's buckets takes a second, and meets little else.
-    huge = Design(
-        (Training,),
-        {"Block_kind": Feature(("huge", "large"), _GRADIENTS)},
-        [],
-        lambda row, _: Training(
-            blocks=[Block(row["Block_kind"])], scale=2.0, ops=[passes.Train(1 + (row["Block_kind"] == "large"))]
-        ),
-        (_GRADIENTS,),
+    # A block beyond DDP's buckets takes a second, so it meets no other feature. The scale marks these cases.
+    large = Design(
+        kinds=(Training,),
+        features={"Block_kind": Feature(("huge", "large"), _GRADIENTS)},
+        constraints=[],
+        build=_build_large,
+        base=(_GRADIENTS,),
         fixed={"scale": 2.0},
     )
-    huge_apart = Design(
-        (Training,),
-        {"apart": _BOTH},
-        [],
-        lambda row, _: Training(blocks=[Block("huge")], apart=True, scale=2.0, ops=[passes.Evaluate()]),
-        ("replicate.broadcast",),
+    large_apart = Design(
+        kinds=(Training,),
+        features={"apart": _BOTH},
+        constraints=[],
+        build=_build_large_apart,
+        base=("replicate.broadcast",),
         fixed={"scale": 2.0},
     )
-    return [trainings, huge, huge_apart]
+    return [trainings, large, large_apart]

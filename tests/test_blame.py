@@ -8,7 +8,7 @@ from conformance.parts import catalogue
 from conformance.parts.named.cases import Param, Program
 from conformance.parts.named.operations import Copy, Freeze, Resume, Step
 from conformance.parts.replicate.cases import Block, Training
-from conformance.parts.replicate.passes import Evaluate, Train
+from conformance.parts.replicate.operations import Evaluate, Train
 from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings

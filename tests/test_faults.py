@@ -10,8 +10,7 @@ from conformance.parts import catalogue
 from conformance.parts.functional.cases import Trajectory, Weight
 from conformance.parts.functional.operations import Steps
 from conformance.parts.replicate.cases import Block, Training
-from conformance.parts.replicate.operations import CommHook
-from conformance.parts.replicate.passes import Train
+from conformance.parts.replicate.operations import CommHook, Train
 from conformance.ranks import Worlds
 from conformance.runner.clause_runner import ClauseRunner
 from conformance.runner.settings import Settings

@@ -9,7 +9,7 @@ import pytest
 from conformance import reproducer
 from conformance.parts import catalogue
 from conformance.parts.replicate.cases import Training
-from conformance.parts.replicate.passes import InferFirst, Train
+from conformance.parts.replicate.operations import InferFirst, Train
 from conformance.ranks import Worlds
 from conformance.reports import html, junit, terminal
 from conformance.runner.clause_runner import ClauseRunner

@@ -4,6 +4,7 @@ from math import inf, nan
 
 import pytest
 import torch
+from conformance.parts.replicate.masses import Masses
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -16,7 +17,6 @@ from conformance.parts.functional.operations import Steps
 from conformance.parts.named.cases import Param, Program
 from conformance.parts.named.optimizers import WRAPPED
 from conformance.parts.named.side import Side
-from conformance.parts.replicate.masses import Masses
 from conformance.ranks import run_on_ranks
 
 

@@ -73,15 +73,16 @@ def test_the_oracle_of_the_suite_agrees_with_ddp():
         import torch.distributed as dist
 
         from conformance.clauses.subject import Subject
-        from conformance.parts.replicate import oracle
+        from conformance.parts.replicate import judge, oracle
         from conformance.parts.replicate.cases import Block, Training
-        from conformance.parts.replicate.passes import Evaluate, Train
+        from conformance.parts.replicate.operations import Evaluate, Train
         from conformance.parts.replicate.side import Side
 
         subject = Subject(reference, torch.device("cpu"), dist.get_rank(), 3)
         blocks = [Block(kind) for kind in ("attention", "embedding", "dropout", "conv")]
         case = Training(blocks=blocks, ops=[Train(), Train(in_eval=True, before="keep"), Evaluate(), Train()])
-        (ddp := Side(subject, case)).play()
+        ddp = Side(subject, case)
+        judge.run_case(ddp)
         return [
             (record.parameters[name][1] - exact).abs().max().item()
             for record, gradients in zip(ddp.records, oracle.gradients(subject, case), strict=True)

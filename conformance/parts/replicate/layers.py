@@ -1,4 +1,4 @@
-"""The layers of a model. As `applied`, each maps (batch, WIDTH) to the same shape."""
+"""The layers of a model. Through `apply_layer`, each maps (batch, WIDTH) to the same shape."""
 
 import math
 from collections.abc import Callable
@@ -12,27 +12,28 @@ WIDTH = 4
 
 
 @dataclass(frozen=True)
-class Moment:
-    """Where a forward happens, so that blocks can depend on it."""
+class ForwardInfo:
+    """The second input of a forward, `at`. It lets a block depend on the rank, the step and gradient sync."""
 
     rank: int
     step: int
     sync: bool = True
-    fails: bool = False
+    fails: bool = False  # the forward is to raise
 
 
 class _Layer(nn.Module):
     """A module, and how to apply it."""
 
-    def __init__(self, inner: nn.Module, call: Callable[[Any, Tensor, Moment], Tensor]) -> None:
+    def __init__(self, inner: nn.Module, call: Callable[[Any, Tensor, ForwardInfo], Tensor]) -> None:
         super().__init__()
-        self.inner, self.call = inner, call
+        self.inner = inner
+        self.call = call
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
         return self.call(self.inner, x, at)
 
 
-def applied(layer: nn.Module, call: Callable[..., Any], x: Tensor, at: Moment) -> Tensor:
+def apply_layer(layer: nn.Module, call: Callable[..., Any], x: Tensor, at: ForwardInfo) -> Tensor:
     """`call` is the layer, or what wraps it."""
     match layer:
         case nn.Linear() | nn.LayerNorm() | nn.BatchNorm1d() | nn.SyncBatchNorm():
@@ -52,21 +53,23 @@ def applied(layer: nn.Module, call: Callable[..., Any], x: Tensor, at: Moment) -
     return call(x, at)
 
 
-def _holding(**shapes: tuple[int, ...]) -> nn.Module:
+def _parameters(**shapes: tuple[int, ...]) -> nn.Module:
     return nn.ParameterDict({name: torch.empty(shape) for name, shape in shapes.items()})
 
 
-def _tokens(x: Tensor, at: Moment) -> Tensor:
+def _tokens(x: Tensor, at: ForwardInfo) -> Tensor:
     return (torch.arange(len(x), device=x.device) // 2 * (at.rank + 1) + at.step) % 7
 
 
-def _dropout(module: nn.Module, x: Tensor, at: Moment) -> Tensor:
+def _dropout(module: nn.Module, x: Tensor, at: ForwardInfo) -> Tensor:
     """With a mask of its own, so that nothing depends on who else draws random numbers."""
+    if not module.training:
+        return x
     kept = (torch.arange(x.numel(), device=x.device).view_as(x) + at.rank + at.step) % 3 > 0
-    return x * kept * 1.5 if module.training else x
+    return x * kept * 1.5
 
 
-class _Prescribed(torch.autograd.Function):
+class _FixedGradient(torch.autograd.Function):
     """Passes `x` through, and gives the parameter exactly the gradient stated."""
 
     @staticmethod
@@ -79,11 +82,33 @@ class _Prescribed(torch.autograd.Function):
         return gradient, ctx.gradient, None
 
 
-def _extreme(values: Callable[[torch.finfo, Moment], list[float]]) -> Callable[[], nn.Module]:
-    def call(holder: Any, x: Tensor, at: Moment) -> Tensor:
-        return _Prescribed.apply(x, holder["p"], values(torch.finfo(holder["p"].dtype), at))
+def _with_gradient(values: Callable[[torch.finfo, ForwardInfo], list[float]]) -> Callable[[], nn.Module]:
+    """Builds a layer with one parameter of three elements, whose gradient is `values`."""
 
-    return lambda: _Layer(_holding(p=(3,)), call)
+    def call(holder: Any, x: Tensor, at: ForwardInfo) -> Tensor:
+        return _FixedGradient.apply(x, holder["p"], values(torch.finfo(holder["p"].dtype), at))
+
+    return lambda: _Layer(_parameters(p=(3,)), call)
+
+
+def _near_overflow(info: torch.finfo, at: ForwardInfo) -> list[float]:
+    return [0.75 * info.max, -0.75 * info.max, 1.0 + at.rank]
+
+
+def _near_underflow(info: torch.finfo, at: ForwardInfo) -> list[float]:
+    return [info.smallest_normal * factor * (at.rank + 1) for factor in (1, 16, 256)]
+
+
+def _not_finite_on_one_rank(info: torch.finfo, at: ForwardInfo) -> list[float]:
+    if at.rank == at.step % 3:
+        return [math.inf, math.nan, 1.0]
+    return [1.0, 2.0, 3.0]
+
+
+def _zero_on_every_other_rank(info: torch.finfo, at: ForwardInfo) -> list[float]:
+    if (at.rank + at.step) % 2:
+        return [0.0, 0.0, 0.0]
+    return [1.0, 2.0, 3.0]
 
 
 class _Buffers(nn.Module):
@@ -104,7 +129,7 @@ class _Buffers(nn.Module):
         self.register_buffer("absent", None)
         self.register_buffer("grid", torch.zeros(3, 2).t())
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
         result = x * self.mask.clone() + self.table + self.total
         self.total = self.total + x.detach().mean().to(self.total.dtype)
         self.grid[0, 1:] += at.rank + 1
@@ -122,14 +147,14 @@ class _Constant(nn.Module):
         super().__init__()
         self.register_buffer("projection", torch.zeros(WIDTH, WIDTH))
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
         return x @ self.projection
 
 
 class _Codebook(_Constant):
     """It is updated through `.data`, which no version counter sees."""
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
         result = x @ self.projection.clone()
         self.projection.data.mul_(0.5).add_(at.rank / 8)
         return result
@@ -144,7 +169,7 @@ class _Shuffled(nn.Module):
         super().__init__()
         self.register_buffer("order", torch.arange(WIDTH))
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
         result = x * (self.order + 1) / WIDTH
         self.order.copy_(self.order.roll(at.rank))
         return result
@@ -159,15 +184,19 @@ class _Growing(_Constant):
         super().__init__()
         self.register_buffer("history", None, persistent=False)
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
         row = x.detach()[:1].to(self.projection.dtype)
-        self.history = row.clone() if self.history is None else torch.cat([self.history, row])
+        if self.history is None:
+            self.history = row.clone()
+        else:
+            self.history = torch.cat([self.history, row])
         return x + self.history.mean(0)
 
 
 def _slices() -> nn.Module:
-    """One name starts the other, as in a bidirectional RNN."""
-    holder = nn.ParameterDict(dict(zip(("w", "w_reverse"), torch.empty(2 * WIDTH).chunk(2), strict=True)))
+    """Two parameters in one storage. One name starts the other, as in a bidirectional RNN."""
+    first, second = torch.empty(2 * WIDTH).chunk(2)
+    holder = nn.ParameterDict({"w": first, "w_reverse": second})
     return _Layer(holder, lambda m, x, at: x * m["w"] + m["w_reverse"])
 
 
@@ -182,33 +211,33 @@ def _unsaved() -> nn.Module:
     def leave_out(module: nn.Module, saved: dict[str, Any], prefix: str, metadata: Any) -> None:
         del saved[f"{prefix}table"]
 
-    holder = _holding(table=(WIDTH,))
+    holder = _parameters(table=(WIDTH,))
     holder.register_state_dict_post_hook(leave_out)
     return _Layer(holder, lambda m, x, at: x + m["table"])
 
 
-_OWN: dict[str, Callable[[], nn.Module]] = {
+_CUSTOM_LAYERS: dict[str, Callable[[], nn.Module]] = {
     "dropout": lambda: _Layer(nn.Identity(), _dropout),
-    "scalar": lambda: _Layer(_holding(gain=(), empty=(0,)), lambda m, x, at: x * m["gain"] + m["empty"].sum()),
+    "scalar": lambda: _Layer(_parameters(gain=(), empty=(0,)), lambda m, x, at: x * m["gain"] + m["empty"].sum()),
     "complex": lambda: _Layer(
         nn.ParameterDict({"z": torch.empty(WIDTH, dtype=torch.complex64)}),
         lambda m, x, at: (x.float() * m["z"] * (1 + 2j)).real.to(x.dtype),
     ),
     # Beyond DDP's first bucket of 1 MiB.
-    "large": lambda: _Layer(_holding(table=(70_000, WIDTH)), lambda m, x, at: x + m["table"][:: 70_000 // 5].sum(0)),
+    "large": lambda: _Layer(_parameters(table=(70_000, WIDTH)), lambda m, x, at: x + m["table"][:: 70_000 // 5].sum(0)),
     # Beyond its later buckets of 25 MiB too. Every row gets a gradient, so a lost tail shows.
-    "huge": lambda: _Layer(_holding(table=(1_700_000, WIDTH)), lambda m, x, at: x + m["table"].mean(0)),
-    # More than a machine word has bits.
+    "huge": lambda: _Layer(_parameters(table=(1_700_000, WIDTH)), lambda m, x, at: x + m["table"].mean(0)),
+    # More than 64 parameters, which overflows a bit mask of those that were used.
     "many": lambda: _Layer(
-        _holding(**{f"p{n}": (WIDTH,) for n in range(70)}), lambda m, x, at: x * sum(m.values()) / 8
+        _parameters(**{f"p{n}": (WIDTH,) for n in range(70)}), lambda m, x, at: x * sum(m.values()) / 8
     ),
     "slices": _slices,
     "quantised": _quantised,
     "unsaved": _unsaved,
-    "near-overflow": _extreme(lambda info, at: [0.75 * info.max, -0.75 * info.max, 1.0 + at.rank]),
-    "near-underflow": _extreme(lambda info, at: [info.smallest_normal * n * (at.rank + 1) for n in (1, 16, 256)]),
-    "non-finite": _extreme(lambda _, at: [math.inf, math.nan, 1.0] if at.rank == at.step % 3 else [1.0, 2.0, 3.0]),
-    "zero": _extreme(lambda _, at: [0.0, 0.0, 0.0] if (at.rank + at.step) % 2 else [1.0, 2.0, 3.0]),
+    "near-overflow": _with_gradient(_near_overflow),
+    "near-underflow": _with_gradient(_near_underflow),
+    "non-finite": _with_gradient(_not_finite_on_one_rank),
+    "zero": _with_gradient(_zero_on_every_other_rank),
     "buffers": _Buffers,
     "constant": _Constant,
     "codebook": _Codebook,
@@ -218,7 +247,7 @@ _OWN: dict[str, Callable[[], nn.Module]] = {
 
 
 def layer(kind: str) -> nn.Module:
-    return _OWN[kind]()
+    return _CUSTOM_LAYERS[kind]()
 
 
 def subclassed(module: nn.Module) -> nn.Module:
@@ -227,7 +256,7 @@ def subclassed(module: nn.Module) -> nn.Module:
     return module
 
 
-# The source of each.
+# The source that builds each, by the value of `Block.kind`.
 LAYERS = {
     "linear": "nn.Linear(4, 4)",
     "conv": "nn.Conv1d(1, 1, 3, padding=1)",
@@ -239,5 +268,5 @@ LAYERS = {
     "sparse-bag": "nn.EmbeddingBag(7, 4, sparse=True)",
     "batch-norm": "nn.BatchNorm1d(4)",
     "sync-batch-norm": "nn.SyncBatchNorm(4)",  # needs an accelerator
-    **{kind: f"layer({kind!r})" for kind in _OWN},
+    **{kind: f"layer({kind!r})" for kind in _CUSTOM_LAYERS},
 }

@@ -1,4 +1,4 @@
-"""The model that a case describes, its data and its loss."""
+"""The model of a case, and the forms that its arguments and its output can have."""
 
 import dataclasses
 from collections import OrderedDict, namedtuple
@@ -11,19 +11,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from conformance._torch_private import tree_leaves
-from conformance.clauses.subject import Subject
-from conformance.clauses.transcript import call
-from conformance.compare.gathering import assign
 from conformance.errors import Interruption
 
-from .cases import Training
-from .layers import LAYERS, WIDTH, Moment, applied
+from .layers import WIDTH, ForwardInfo, apply_layer
 
 Pair = namedtuple("Pair", ["value", "label"])
 
 
 @dataclasses.dataclass
-class Result:
+class DataclassOutput:
     value: Tensor
     label: str = "label"
 
@@ -36,12 +32,12 @@ OUTPUTS: dict[str, tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]] = {
     "nested": (lambda y: {"a": [y.detach().long(), {"b": y}], "c": "text"}, lambda out: out["a"][1]["b"]),
     "ordered": (lambda y: OrderedDict(z=y, a=None), lambda out: out["z"]),
     "namedtuple": (lambda y: Pair(y, "label"), lambda out: out.value),
-    "dataclass": (Result, lambda out: out.value),
+    "dataclass": (DataclassOutput, lambda out: out.value),
     "nothing": (lambda y: None, lambda out: out),
     "detached": (lambda y: y.detach(), lambda out: out),
 }
-KEPT = ("nothing", "detached")  # with these, the tensor for the loss is kept in an attribute
-# How forward gets its input `{0}` and its moment `{1}`. It writes into `cache`, which the caller reads afterwards.
+OUTPUTS_WITHOUT_GRAPH = ("nothing", "detached")  # the model keeps the tensor for the loss in `kept`
+# How forward gets its input `{0}` and its `ForwardInfo` `{1}`. It writes into `cache`, which is compared afterwards.
 ARGUMENTS = {
     "": "{0}, {1}",
     "keywords": "x={0}, at={1}, mask=None, module=2, args=3, kwargs=4, inputs=5",
@@ -50,6 +46,7 @@ ARGUMENTS = {
     "one-dict": "{{'x': {0}, 'at': {1}}}",
     "nothing": "*model.hold({0}, {1})",
 }
+# When a block runs, by the value of `Block.used`.
 USAGE = {
     "always": "True",
     "never": "False",
@@ -64,14 +61,14 @@ USAGE = {
 
 
 class Nest(nn.Module):
-    """It repeats a name of the root's, so that a parameter's name ends in another's, to expose matching by suffix."""
+    """A container. Its child has the name of the root's first, to expose the matching of names by their suffix."""
 
     def __init__(self, child: nn.Module) -> None:
         super().__init__()
         self.b1 = child
 
-    def forward(self, x: Tensor, at: Moment) -> Tensor:
-        return applied(self.b1, self.b1, x, at)
+    def forward(self, x: Tensor, at: ForwardInfo) -> Tensor:
+        return apply_layer(self.b1, self.b1, x, at)
 
 
 class Model(nn.Module):
@@ -82,13 +79,14 @@ class Model(nn.Module):
         self.gain = nn.Parameter(torch.empty(WIDTH))
         for name, block in blocks.items():
             self.add_module(name, block)
-        self.names, self.output = list(blocks), output
-        self.used: dict[str, Callable[[Moment], bool]] = {}
+        self.names = list(blocks)
+        self.output = output  # a key of OUTPUTS
+        self.used: dict[str, Callable[[ForwardInfo], bool]] = {}  # for the blocks that do not always run
         self.checkpointed: dict[str, str] = {}
-        self.routes: dict[str, Any] = {}  # what to call in place of a block, which keeps its parameters' names
-        self.held: tuple[Any, ...] = ()
-        self.seen: list[str] = []  # the form of the arguments
-        self.kept: dict[str, Tensor] = {}
+        self.wrapped_blocks: dict[str, Any] = {}  # called in place of a block, whose parameters keep their names
+        self.held: tuple[Any, ...] = ()  # the inputs of a forward that takes no arguments
+        self.calls_seen: list[str] = []  # the form of the arguments, which must be the same on both sides
+        self.kept: dict[str, Tensor] = {}  # a "shift" of the input from a pre-hook, or the "output"
 
     def hold(self, *inputs: Any) -> tuple[()]:
         self.held = inputs
@@ -99,40 +97,51 @@ class Model(nn.Module):
             x, at = args
         else:
             x, at = tree_leaves((self.held, args, kwargs))[:2]
-            kinds = {name: type(value).__name__ for name, value in (*enumerate(args), *kwargs.items())}
-            self.seen.append(f"{kinds} {args[2:]}")
+            types = {key: type(value).__name__ for key, value in (*enumerate(args), *kwargs.items())}
+            self.calls_seen.append(f"{types} {args[2:]}")
             kwargs.get("cache", []).append("written")
         x = (x + self.kept.pop("shift", 0)).to(self.gain.dtype) * self.gain
         for name in self.names:
             if name not in self.used or self.used[name](at):
-                x = x + self._through(name, x, at).tanh().to(x.dtype)
+                x = x + self._run_block(name, x, at).tanh().to(x.dtype)
         if at.fails:
             raise Interruption
         return self.packed(x)
 
-    def _through(self, name: str, x: Tensor, at: Moment) -> Tensor:
+    def _run_block(self, name: str, x: Tensor, at: ForwardInfo) -> Tensor:
         block = getattr(self, name)
-        floats = (tensor for tensor in chain(block.parameters(), block.buffers()) if tensor.is_floating_point())
-        # With an input of its own, a block's share of that gradient is added up first, whatever wraps the block.
-        inner, call = x.to(next(floats, x).dtype).view_as(x), self.routes.get(name, block)
+        dtype = x.dtype
+        for tensor in chain(block.parameters(), block.buffers()):
+            if tensor.is_floating_point():
+                dtype = tensor.dtype
+                break
+        # The view gives the block an input of its own. So autograd adds up the block's share of that gradient first,
+        # whatever wraps the block, and both sides round alike.
+        block_input = x.to(dtype).view_as(x)
+        call = self.wrapped_blocks.get(name, block)
         if name in self.checkpointed:
-            return checkpoint(applied, block, call, inner, at, use_reentrant=self.checkpointed[name] == "reentrant")
-        return applied(block, call, inner, at)
+            reentrant = self.checkpointed[name] == "reentrant"
+            return checkpoint(apply_layer, block, call, block_input, at, use_reentrant=reentrant)
+        return apply_layer(block, call, block_input, at)
 
     def packed(self, y: Tensor) -> Any:
-        if self.output in KEPT:
+        if self.output in OUTPUTS_WITHOUT_GRAPH:
             self.kept["output"] = y
-        return OUTPUTS[self.output][0](y)
+        pack, _ = OUTPUTS[self.output]
+        return pack(y)
 
     def unpacked(self, output: Any) -> Tensor:
-        return self.kept.pop("output") if self.output in KEPT else OUTPUTS[self.output][1](output)
+        if self.output in OUTPUTS_WITHOUT_GRAPH:
+            return self.kept.pop("output")
+        _, unpack = OUTPUTS[self.output]
+        return unpack(output)
 
 
 class ReplicatedByName(Model):
     """A class with a misleading name and its own `__call__` and `__deepcopy__`, whose instances are false."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self.seen.append("its own __call__")
+        self.calls_seen.append("its own __call__")
         return super().__call__(*args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -140,84 +149,3 @@ class ReplicatedByName(Model):
 
     def __len__(self) -> int:
         return 0
-
-
-def name_of(index: int) -> str:
-    """One block's name starts another's (b1, b10), to expose matching by prefix."""
-    return f"b1{'0' * index}"
-
-
-def source(case: Training) -> list[str]:
-    """The lines that build `model`, but for its values."""
-    blocks, later = [], []
-    for index, block in enumerate(case.blocks):
-        name, layer = name_of(index), LAYERS[block.kind]
-        made = f"subclassed({layer})" if case.subclass else layer
-        blocks.append(f"{name}={'Nest(' * block.depth}{made}{')' * block.depth}")
-        path = f"model.{name}" + ".b1" * block.depth
-        before = f"model.{name_of(index - 1)}" + ".b1" * case.blocks[index - 1].depth
-        lines = {
-            f"cast({path}, torch.{block.dtype})": block.dtype,
-            f"{path} = {before}": block.tied == "module",
-            f"{path}.weight = {before}.weight": block.tied == "weight"
-            and layer.startswith(("nn.Linear", "nn.Conv", "nn.Emb", "nn.Layer", "nn.Batch")),
-            f"{path}.requires_grad_(False)": block.frozen == "all",
-            f"for param in list({path}.parameters())[:1]: param.requires_grad_(False)": block.frozen == "first",
-            f"{path}.eval()": block.in_eval,
-            f"model.used[{name!r}] = lambda at: {USAGE[block.used]}": block.used != "always",
-            f"model.checkpointed[{name!r}] = {block.checkpointed!r}": block.checkpointed,
-        }
-        later += [line for line, applies in lines.items() if applies]
-    built = call("ReplicatedByName" if case.subclass else "Model", repr(case.output) * bool(case.output), *blocks)
-    first = f"model = {built}.to(device)"
-    return [first, *[f"cast(model, torch.{case.dtype})"] * (case.dtype != "float32"), *later]
-
-
-def cast(module: nn.Module, dtype: torch.dtype) -> None:
-    """As `to`, but what is complex stays so."""
-    for layer in module.modules():
-        for param in layer.parameters(recurse=False):
-            param.data = param.data.to(dtype) if param.is_floating_point() else param.data
-        for name, buffer in layer.named_buffers(recurse=False):
-            setattr(layer, name, buffer.to(dtype) if buffer.is_floating_point() else buffer)
-
-
-@torch.no_grad()
-def fill(subject: Subject, module: nn.Module, *seed: object) -> None:
-    """Give the parameters values that depend on the seed, and the floating-point buffers some that differ by rank."""
-    for name, param in module.named_parameters():
-        shape = param.shape if param.numel() < 1000 else param.shape[-1:]  # a large one repeats one row
-        if param.dtype == torch.int8:
-            param.copy_(subject.random(shape, torch.float32, name, *seed).tanh() * 100)
-        else:
-            assign(param, subject.random(shape, param.dtype, name, *seed) / 2)
-    for name, buffer in module.named_buffers():
-        if buffer.is_floating_point():
-            buffer.copy_(subject.random(buffer.shape, buffer.dtype, name, *seed, subject.rank).abs())
-
-
-@torch.no_grad()
-def set_apart(model: nn.Module, rank: int, how: str) -> None:
-    for param in model.parameters():
-        if rank and how == "nan" and param.is_floating_point():
-            param.fill_(torch.nan)
-        elif rank and param.numel():
-            (param if how == "signs" else param[(-1,) * param.dim()]).neg_()
-
-
-@torch.no_grad()
-def shrink(model: nn.Module) -> None:
-    """Weights move between passes without regard to gradients, so both sides keep bit-equal weights."""
-    for param in model.parameters():
-        if param.is_floating_point() or param.is_complex():
-            param.mul_(0.875)
-
-
-def batch(subject: Subject, seed: int, rank: int, *step: int) -> Tensor:
-    """Ranks have different numbers of rows, which must not weight the mean."""
-    return subject.random((3 + rank % 2, WIDTH), torch.float32, seed, rank, *step)
-
-
-def loss(output: Tensor) -> Tensor:
-    wide = output.double()
-    return (wide + wide.square() / 4).mean()

@@ -1,4 +1,4 @@
-"""The second judge: the same passes in one process and in float64. Where it and DDP disagree, DDP decides."""
+"""The passes of a case in one process and in float64. DDP's distance from them shows its own round-off."""
 
 from typing import Any
 
@@ -10,37 +10,49 @@ from conformance.clauses.subject import Subject
 from conformance.clauses.transcript import Scope
 from conformance.compare import expect
 
-from . import layers, model
+from . import model_source, values
 from .cases import Training
-from .passes import KEEPING, Pass, Train
+from .layers import ForwardInfo
+from .operations.passes import KEEPING, Pass, Train
 
 
 def gradients(subject: Subject, case: Training) -> list[dict[str, Tensor | None]]:
-    """For each pass, of a case that has no features but those of `replicate.gradients`."""
-    scope = Scope({**vars(layers), **vars(model), "device": subject.device}, shown=False)
-    scope.run("\n".join(model.source(case)))
-    module, found = scope["model"], []
-    model.fill(subject, module, case.seed, 0)
-    model.cast(module, torch.float64)
+    """The gradients after each pass. The case must have no features but those of `replicate.gradients`."""
+    scope = Scope({**model_source.NAMES, "device": subject.device}, shown=False)
+    scope.run("\n".join(model_source.lines(case)))
+    model = scope["model"]
+    values.fill(subject, model, case.seed, 0)
+    values.cast(model, torch.float64)
 
+    passes: list[Pass] = []
+    for op in case.ops:
+        if isinstance(op, Pass):
+            passes += [op] * op.times
+
+    after_each_pass = []
+    for step, op in enumerate(passes, 1):
+        if model.training == op.in_eval:  # only at a change, which leaves a block that starts in eval mode so
+            model.train(not op.in_eval)
+        if isinstance(op, Train):
+            if op.before not in KEEPING:
+                model.zero_grad()
+            _add_mean_gradients(subject, case, model, step)
+            values.shrink(model)
+        after_each_pass.append({name: expect.snapshot(param.grad) for name, param in model.named_parameters()})
+    return after_each_pass
+
+
+def _add_mean_gradients(subject: Subject, case: Training, model: nn.Module, step: int) -> None:
     def loss(replica: nn.Module, batch: dict[str, Any]) -> Tensor:
-        return model.loss(replica(*batch["arguments"])) * case.scale
+        return values.loss(replica(batch["x"], batch["at"])) * case.scale
 
-    for step, op in enumerate((one for one in case.ops if isinstance(one, Pass) for _ in range(one.times)), 1):
-        if module.training == op.in_eval:
-            module.train(not op.in_eval)
-        if isinstance(op, Train):
-            inputs = [
-                (model.batch(subject, case.seed, rank, step), layers.Moment(rank, step))
-                for rank in range(subject.world_size)
-            ]
-            means = reference.mean_gradients(module, [{"arguments": one} for one in inputs], loss)
-            for name, param in module.named_parameters():
-                terms = [
-                    one for one in (param.grad if op.before in KEEPING else None, means.get(name)) if one is not None
-                ]
-                param.grad = sum(terms[1:], terms[0]) if terms else None
-        found.append({name: expect.snapshot(param.grad) for name, param in module.named_parameters()})
-        if isinstance(op, Train):
-            model.shrink(module)
-    return found
+    batches = []
+    for rank in range(subject.world_size):
+        batches.append({"x": values.batch(subject, case.seed, rank, step), "at": ForwardInfo(rank, step)})
+    means = reference.mean_gradients(model, batches, loss)
+    for name, param in model.named_parameters():
+        mean = means.get(name)
+        if param.grad is None:
+            param.grad = mean
+        elif mean is not None:
+            param.grad = param.grad + mean

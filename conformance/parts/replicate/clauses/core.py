@@ -1,22 +1,30 @@
-"""What a drop-in for PyTorch's `replicate` must do."""
+"""What a drop-in for PyTorch's `replicate` must do.
+
+`play` runs a case under plain DDP and under the implementation. After each pass it compares the weights, buffers,
+gradients and output.
+"""
 
 from conformance.clauses.clause import clause
 from conformance.clauses.subject import Subject
 
 from .. import containers
 from ..cases import Block, Container, Op, Training
-from ..helpers import COMM_HOOKS
+from ..comm_hooks import COMM_HOOKS
+from ..groups import GROUPINGS
 from ..judge import play
 from ..model import ARGUMENTS, OUTPUTS
 from ..operations import (
     BAD_DEVICES,
     CHANGES,
     REFUSED,
+    Abandon,
+    Accumulate,
     Aside,
     Bystander,
     Change,
     CommHook,
     CountBuckets,
+    Evaluate,
     GradientHook,
     Inspect,
     Refuse,
@@ -24,26 +32,27 @@ from ..operations import (
     RefuseSharded,
     Reload,
     Restart,
+    Train,
     Watch,
 )
-from ..passes import Abandon, Accumulate, Evaluate, Train
-from ..side import GROUPINGS, HOLDERS, OPTIMIZERS
+from ..set_up import IGNORED_CONTAINERS
+from ..side import OPTIMIZERS
 
-THRICE: list[Op] = [Train(3)]
-IGNORED = [Block(ignored=True), Block(depth=1), Block("buffers", ignored=True, depth=2)]
-_SMALL = 1e-5  # of a bucket, in MB
+THREE_STEPS: list[Op] = [Train(3)]
+WITH_IGNORED_BLOCKS = [Block(ignored=True), Block(depth=1), Block("buffers", ignored=True, depth=2)]
+_TINY_BUCKET_MB = 1e-5
 _ACCUMULATED: list[Op] = [Accumulate(2), Train(2)]
 
 
 @clause(
     "replicate.gradients",
     "core",
-    Training(ops=THRICE),
+    Training(ops=THREE_STEPS),
     Training(blocks=[Block("scalar")], ops=[Train()]),
     Training(ops=[Train(in_eval=True), Train()]),
     Training(ops=[Train(), Train(before="keep"), Train(before="zero"), Evaluate(), Train()]),
     Training(ops=[Train(), Abandon(fails=True), Train()]),
-    Training(dtype="float16", blocks=[Block("near-overflow"), Block("non-finite")], ops=THRICE),
+    Training(dtype="float16", blocks=[Block("near-overflow"), Block("non-finite")], ops=THREE_STEPS),
     Training(blocks=[], ops=[Train(14)]),
     Training(before_init=True, ops=[Train()]),
 )
@@ -79,16 +88,21 @@ def in_place(subject: Subject, case: Training | Container) -> None:
     """Returns the same object, still an instance of its class, with the same `state_dict` keys and parameters
     (tensor-parallel ones may be replaced by local ones). Any forward signature and output structure works, and so does
     indexing a container."""
-    containers.index(subject, case) if isinstance(case, Container) else play(subject, case)
+    if not isinstance(case, Container):
+        play(subject, case)
+    elif case.kind == "namesakes":
+        containers.check_classes_with_one_name(subject)
+    else:
+        containers.check_indexing(subject, case)
 
 
 @clause(
     "replicate.options",
     "core",
-    Training(bucket_cap_mb=_SMALL, ops=THRICE),
+    Training(bucket_cap_mb=_TINY_BUCKET_MB, ops=THREE_STEPS),
     *(Training(gradient_as_bucket_view=True, ops=[Train(3, before=before)]) for before in ("zero", "flat")),
-    Training(static_graph=True, blocks=[Block(used="never"), Block()], ops=THRICE),
-    Training(bucket_cap_mb=_SMALL, ops=[CountBuckets(), *THRICE]),
+    Training(static_graph=True, blocks=[Block(used="never"), Block()], ops=THREE_STEPS),
+    Training(bucket_cap_mb=_TINY_BUCKET_MB, ops=[CountBuckets(), *THREE_STEPS]),
 )
 def options(subject: Subject, case: Training) -> None:
     """`bucket_cap_mb`, `gradient_as_bucket_view` and `static_graph` work as in DDP."""
@@ -99,9 +113,9 @@ def options(subject: Subject, case: Training) -> None:
     "replicate.unused",
     "core",
     # Every rank has as many gradients as the others, so that one that ignores usage is wrong without hanging.
-    Training(blocks=[Block(used="rank-0"), Block(used="other-ranks")], find_unused_parameters=True, ops=THRICE),
+    Training(blocks=[Block(used="rank-0"), Block(used="other-ranks")], find_unused_parameters=True, ops=THREE_STEPS),
     *(
-        Training(blocks=[Block(used=used), Block()], find_unused_parameters=True, ops=THRICE)
+        Training(blocks=[Block(used=used), Block()], find_unused_parameters=True, ops=THREE_STEPS)
         for used in ("never", "rank-0", "in-turn")
     ),
     Training(blocks=[Block(used="first-step")], find_unused_parameters=True, ops=[Train(3, before="keep")]),
@@ -127,7 +141,7 @@ def accumulate(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.groups",
     "core",
-    *(Training(groups=name, apart=True, ops=THRICE) for name in GROUPINGS if name),
+    *(Training(groups=name, apart=True, ops=THREE_STEPS) for name in GROUPINGS if name),
     Training(ops=[Aside(), Train()]),
 )
 def groups(subject: Subject, case: Training) -> None:
@@ -138,14 +152,14 @@ def groups(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.comm-hook",
     "core",
-    *(Training(bucket_cap_mb=_SMALL, ops=[CommHook(kind), *THRICE]) for kind in COMM_HOOKS),
+    *(Training(bucket_cap_mb=_TINY_BUCKET_MB, ops=[CommHook(kind), *THREE_STEPS]) for kind in COMM_HOOKS),
     Training(blocks=[Block(dtype="float64"), Block()], ops=[CommHook(), Train(2)]),
     # Some buckets hold nothing that any rank has used.
     Training(
         blocks=[Block(used="never"), Block()],
-        bucket_cap_mb=_SMALL,
+        bucket_cap_mb=_TINY_BUCKET_MB,
         find_unused_parameters=True,
-        ops=[CommHook(), *THRICE],
+        ops=[CommHook(), *THREE_STEPS],
     ),
 )
 def comm_hook(subject: Subject, case: Training) -> None:
@@ -157,14 +171,14 @@ def comm_hook(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.compose",
     "core",
-    Training(blocks=[Block(), Block(tied="weight"), Block(tied="module")], ops=THRICE),
-    Training(blocks=[Block(frozen="all"), Block(frozen="first")], apart=True, ops=THRICE),
-    *(Training(blocks=[Block(checkpointed=kind), Block()], ops=THRICE) for kind in ("plain", "reentrant")),
+    Training(blocks=[Block(), Block(tied="weight"), Block(tied="module")], ops=THREE_STEPS),
+    Training(blocks=[Block(frozen="all"), Block(frozen="first")], apart=True, ops=THREE_STEPS),
+    *(Training(blocks=[Block(checkpointed=kind), Block()], ops=THREE_STEPS) for kind in ("plain", "reentrant")),
     Training(ops=[Train(3, forwards=2)]),
-    Training(blocks=[Block(), Block(checkpointed="reentrant")], static_graph=True, ops=THRICE),
-    Training(siblings=True, ops=THRICE),
+    Training(blocks=[Block(), Block(checkpointed="reentrant")], static_graph=True, ops=THREE_STEPS),
+    Training(siblings=True, ops=THREE_STEPS),
     Training(ops=[GradientHook(), Train(), Bystander(), Train()]),
-    Training(compiled="inside", ops=THRICE),
+    Training(compiled="inside", ops=THREE_STEPS),
     Training(compiled="outside", apart=True, ops=[Train(), Accumulate(), Train()]),
 )
 def compose(subject: Subject, case: Training) -> None:
@@ -189,9 +203,12 @@ def training(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.ignored",
     "core",
-    *(Training(blocks=IGNORED, ignored_in=holder, apart=True, ops=THRICE) for holder in HOLDERS),
-    Training(blocks=[Block(), Block(tied="weight", ignored=True)], apart=True, ops=THRICE),
-    Training(blocks=IGNORED, apart=True, ops=[Change("assign"), *THRICE]),
+    *(
+        Training(blocks=WITH_IGNORED_BLOCKS, ignored_in=holder, apart=True, ops=THREE_STEPS)
+        for holder in IGNORED_CONTAINERS
+    ),
+    Training(blocks=[Block(), Block(tied="weight", ignored=True)], apart=True, ops=THREE_STEPS),
+    Training(blocks=WITH_IGNORED_BLOCKS, apart=True, ops=[Change("assign"), *THREE_STEPS]),
 )
 def ignored(subject: Subject, case: Training) -> None:
     """All that lies under `ignored_modules` is neither broadcast nor reduced."""
@@ -201,10 +218,13 @@ def ignored(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.fully-shard",
     "core",
-    Training(blocks=[Block(sharded=True), Block()], apart=True, ops=THRICE),
-    Training(blocks=[Block(), Block(sharded=True, depth=2)], apart=True, ops=THRICE),
-    Training(blocks=[Block(), Block(sharded=True)], sharded_late=True, apart=True, ops=THRICE),
-    *(Training(blocks=[Block("batch-norm", sharded=True), Block()], gathered=on, ops=THRICE) for on in (False, True)),
+    Training(blocks=[Block(sharded=True), Block()], apart=True, ops=THREE_STEPS),
+    Training(blocks=[Block(), Block(sharded=True, depth=2)], apart=True, ops=THREE_STEPS),
+    Training(blocks=[Block(), Block(sharded=True)], sharded_late=True, apart=True, ops=THREE_STEPS),
+    *(
+        Training(blocks=[Block("batch-norm", sharded=True), Block()], gathered=on, ops=THREE_STEPS)
+        for on in (False, True)
+    ),
     Training(ops=[RefuseSharded()]),
 )
 def with_fully_shard(subject: Subject, case: Training) -> None:
@@ -216,8 +236,8 @@ def with_fully_shard(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.device-id",
     "core",
-    Training(device_id="device", ops=THRICE),
-    Training(device_id="index", arguments="keywords", ops=THRICE),
+    Training(device_id="device", ops=THREE_STEPS),
+    Training(device_id="index", arguments="keywords", ops=THREE_STEPS),
     *(Training(ops=[RefuseDevice(kind)]) for kind in BAD_DEVICES),
 )
 def device_id(subject: Subject, case: Training) -> None:

@@ -1,18 +1,19 @@
 """What a user takes for granted in `replicate`, and PyTorch's own gets wrong."""
 
+from itertools import product
+
 from conformance.clauses.clause import clause
 from conformance.clauses.subject import Subject
 
 from .. import containers, tensor_parallel
 from ..cases import Block, Container, TensorParallel, Training
-from ..helpers import COMM_HOOKS
+from ..comm_hooks import COMM_HOOKS
 from ..judge import play
-from ..operations import WEIGHT_HOOKS, Change, CommHook, WeightHook
-from ..passes import Evaluate, InferFirst, Train
-from .core import IGNORED, THRICE
+from ..operations import WEIGHT_HOOKS, Change, CommHook, Evaluate, InferFirst, Train, WeightHook
+from .core import THREE_STEPS, WITH_IGNORED_BLOCKS
 
 
-@clause("replicate.device-id.none", "strict", Training(device_id="none", ops=THRICE))
+@clause("replicate.device-id.none", "strict", Training(device_id="none", ops=THREE_STEPS))
 def device_id_none(subject: Subject, case: Training) -> None:
     """`device_id=None` is accepted."""
     play(subject, case)
@@ -22,7 +23,7 @@ def device_id_none(subject: Subject, case: Training) -> None:
     "replicate.bad-option",
     "strict",
     *(
-        Training(bad_option=name, ops=THRICE)
+        Training(bad_option=name, ops=THREE_STEPS)
         for name in ("no_such_option", "find_unused_parameter", "bucket_cap", "self")
     ),
 )
@@ -31,7 +32,7 @@ def bad_option(subject: Subject, case: Training) -> None:
     play(subject, case)
 
 
-@clause("replicate.inference-first", "strict", Training(ops=[InferFirst(), *THRICE]))
+@clause("replicate.inference-first", "strict", Training(ops=[InferFirst(), *THREE_STEPS]))
 def inference_first(subject: Subject, case: Training) -> None:
     """Training works after a first forward under `inference_mode`."""
     play(subject, case)
@@ -52,9 +53,8 @@ def late_comm_hook(subject: Subject, case: Training) -> None:
     "replicate.pre-hook",
     "strict",
     *(
-        Training(apart=True, ops=[WeightHook(kind, early), Train(2)])
-        for kind in WEIGHT_HOOKS
-        for early in (True, False)
+        Training(apart=True, ops=[WeightHook(kind, before_call), Train(2)])
+        for kind, before_call in product(WEIGHT_HOOKS, (True, False))
     ),
     Training(blocks=[Block(used="never"), Block()], find_unused_parameters=True, ops=[WeightHook("forward"), Train(2)]),
 )
@@ -68,12 +68,12 @@ def pre_hook(subject: Subject, case: Training) -> None:
     "replicate.buffers",
     "strict",
     *(
-        Training(blocks=[Block(), Block(kind)], ops=THRICE)
+        Training(blocks=[Block(), Block(kind)], ops=THREE_STEPS)
         for kind in ("batch-norm", "constant", "codebook", "shuffled", "growing", "buffers")
     ),
     Training(blocks=[Block("buffers")], ops=[Train(), Evaluate(2, in_eval=True), Train(2)]),
-    Training(blocks=[Block("buffers")], broadcast_buffers=False, ops=THRICE),
-    Training(apart=True, ops=[Change(buffers=True), *THRICE]),
+    Training(blocks=[Block("buffers")], broadcast_buffers=False, ops=THREE_STEPS),
+    Training(apart=True, ops=[Change(buffers=True), *THREE_STEPS]),
 )
 def buffers(subject: Subject, case: Training) -> None:
     """Buffers of every kind are synchronised when DDP does so, under the same options."""
@@ -83,9 +83,14 @@ def buffers(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.ignore-list",
     "strict",
-    *(Training(blocks=IGNORED, ignore_list=when, apart=True, ops=THRICE) for when in ("early", "late", "beside")),
-    Training(blocks=IGNORED, ignore_list="early", ops=[Change("cast"), *THRICE]),
-    Training(blocks=[Block("slices", ignored=True), Block(ignored=True)], ignore_list="first", apart=True, ops=THRICE),
+    *(
+        Training(blocks=WITH_IGNORED_BLOCKS, ignore_list=when, apart=True, ops=THREE_STEPS)
+        for when in ("early", "late", "beside")
+    ),
+    Training(blocks=WITH_IGNORED_BLOCKS, ignore_list="early", ops=[Change("cast"), *THREE_STEPS]),
+    Training(
+        blocks=[Block("slices", ignored=True), Block(ignored=True)], ignore_list="first", apart=True, ops=THREE_STEPS
+    ),
 )
 def ignore_list(subject: Subject, case: Training) -> None:
     """DDP's ignore list (`_set_params_and_buffers_to_ignore_for_model`) is honoured for names in submodules."""
@@ -95,9 +100,9 @@ def ignore_list(subject: Subject, case: Training) -> None:
 @clause(
     "replicate.sparse",
     "strict",
-    Training(blocks=[Block("sparse-embedding"), Block()], ops=THRICE),
-    Training(blocks=[Block(), Block("sparse-bag", depth=1)], ops=THRICE),
-    Training(blocks=[Block("sparse-embedding"), Block()], ops=[CommHook("local"), *THRICE]),
+    Training(blocks=[Block("sparse-embedding"), Block()], ops=THREE_STEPS),
+    Training(blocks=[Block(), Block("sparse-bag", depth=1)], ops=THREE_STEPS),
+    Training(blocks=[Block("sparse-embedding"), Block()], ops=[CommHook("local"), *THREE_STEPS]),
     Training(blocks=[Block("sparse-embedding"), Block()], groups="alone", ops=[Train()]),
     Training(blocks=[Block("sparse-embedding"), Block("sparse-bag")], subclass=True, ops=[Train()]),
 )
@@ -111,7 +116,7 @@ def sparse(subject: Subject, case: Training) -> None:
 )
 def slicing(subject: Subject, case: Container) -> None:
     """A replicated `Sequential` or `ModuleList` can be sliced."""
-    containers.cut(subject, case)
+    containers.check_slicing(subject, case)
 
 
 @clause(
