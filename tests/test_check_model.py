@@ -71,6 +71,10 @@ def late_slip(gradient, calls):
         gradient.mul_(1.001)
 
 
+def statuses(result):
+    return {name: one.status for name, one in result.properties.items()}
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -104,8 +108,22 @@ def test_another_order_of_arithmetic_passes(dtype):
 def test_the_default_sizes_tell_the_world_size_from_a_constant():
     halving = partial(by_hand, reduce=lambda gradient, calls: dist.all_reduce(gradient.div_(2)))
     check_model(network, batch, loss, halving, world_size=2, steps=1)
-    with pytest.raises(AssertionError, match=r"(?s)^step 1, rank 0: the gradient.*world size 3, and 2 passes"):
+    with pytest.raises(AssertionError, match=r"(?s)^gradients fails: step 1, rank 0: .*world size 3, and 2 passes"):
         check_model(network, batch, loss, halving, steps=1)
+
+
+def test_the_result_has_an_entry_for_each_thing_that_is_compared():
+    passed = check_model(network, batch, loss, DistributedDataParallel, steps=1)
+    assert statuses(passed) == {
+        "weights": "holds",
+        "buffers": "not checked",
+        "gradients": "holds",
+        "world size 3": "holds",
+    }
+
+    with pytest.raises(AssertionError) as caught:
+        check(Drifting, batch, loss, partial(DistributedDataParallel, broadcast_buffers=False), steps=2)
+    assert statuses(caught.value.result) == {"weights": "holds", "buffers": "fails", "gradients": "not checked"}
 
 
 def only_for_two(error, model):
@@ -123,7 +141,8 @@ def only_for_two(error, model):
 )
 def test_code_for_two_ranks_passes_and_the_third_is_said_to_be_left_out(build_batch, wrap, reason):
     with pytest.warns(UserWarning, match=f"World size 3 was left out.*{reason}"):
-        check_model(network, build_batch, loss, wrap, steps=1)
+        result = check_model(network, build_batch, loss, wrap, steps=1)
+    assert statuses(result)["world size 3"] == "not checked"
 
 
 @pytest.mark.parametrize(("error", "world_size"), [(ValueError, 3), (NameError, None)])

@@ -90,8 +90,9 @@ def test_a_gradient_that_is_zero_in_theory_is_no_obstacle(dtype):
 
 
 def test_equal_batches_cannot_be_judged():
-    with pytest.raises(CannotRun, match=r"averages nothing would pass.*build_batch"):
+    with pytest.raises(CannotRun, match=r"averages nothing would pass.*build_batch") as caught:
         check(network, lambda rank, step: torch.full((4, 6), step / 4), loss, lambda model: model)
+    assert caught.value.result.properties["gradients"].status == "cannot be judged"
 
 
 def test_a_parameter_with_one_gradient_on_all_ranks_is_named():

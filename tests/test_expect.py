@@ -1,6 +1,5 @@
 """The assertions that every check rests on."""
 
-import contextlib
 import math
 
 import pytest
@@ -8,6 +7,8 @@ import torch
 
 from conformance.compare import expect
 from conformance.compare.closeness import Closeness
+from conformance.compare.difference import first_difference
+from conformance.compare.gradients import ExpectedGradient
 from conformance.errors import Mismatch
 
 ONE = torch.ones(2)
@@ -73,10 +74,33 @@ def test_closeness(actual, expected, tolerance, close):
     ],
 )
 def test_only_a_sum_that_may_overflow_may_turn_an_infinity_into_nan(actual, expected, close):
-    closeness = Closeness()
-    closeness.add(1, "it", torch.tensor(actual), torch.tensor(expected), 0.0, torch.tensor([True, False]))
-    with contextlib.nullcontext() if close else pytest.raises(Mismatch):
-        closeness.conclude()
+    abs_sum = torch.tensor([torch.finfo(torch.float32).max, 1.0])
+    gradient = ExpectedGradient(torch.tensor(expected), abs_sum, torch.float32, world_size=2, additions=3)
+    assert (gradient.measure("it", torch.tensor(actual)).difference is None) == close
+
+
+def test_a_gradient_names_its_worst_element_in_any_piece():
+    value = torch.ones(3, 100_000)
+    actual = value.clone()
+    actual[0, 5] = 1.25
+    actual[2, 7] = 1.5
+    measured = ExpectedGradient(value, value, torch.float32, 2, 3, round_off=0.125).measure("it", actual)
+    assert str(measured.difference) == "it at [2, 7]: expected 1.0, got 1.5 (off by 0.5, tolerance 0.125)"
+    assert measured.excess == pytest.approx(0.5, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("what", "actual", "expected", "text"),
+    [
+        ("it", {"a": [ONE, torch.tensor([1.0, 2.0])]}, {"a": [ONE, ONE]}, "it['a'][1] at [1]: expected 1.0, got 2.0"),
+        ("it", 1, 1.0, "it: expected 1.0, got 1 (int in place of float)"),
+        ("", torch.tensor([3.0, 2.0]), ONE, "at [0]: expected 1.0, got 3.0"),
+        ("", torch.tensor(2), torch.tensor(1), "expected 1, got 2"),
+        ("", ONE.double(), ONE, "the dtype: expected torch.float32, got torch.float64"),
+    ],
+)
+def test_the_first_difference_in_words(what, actual, expected, text):
+    assert str(first_difference(what, actual, expected)) == text
 
 
 def test_an_accident_is_no_refusal():

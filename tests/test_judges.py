@@ -4,7 +4,6 @@ from math import inf, nan
 
 import pytest
 import torch
-from conformance.parts.replicate.masses import Masses
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -17,6 +16,7 @@ from conformance.parts.functional.operations import Steps
 from conformance.parts.named.cases import Param, Program
 from conformance.parts.named.optimizers import WRAPPED
 from conformance.parts.named.side import Side
+from conformance.parts.replicate.abs_grad_sums import AbsGradSums
 from conformance.ranks import run_on_ranks
 
 
@@ -75,21 +75,21 @@ def test_a_global_step_hook_does_not_reach_the_functional_judge():
     assert counted.comparisons
 
 
-def test_a_mass_is_the_mean_over_ranks_of_the_finite_sizes_since_the_last_clearing():
+def test_an_abs_grad_sum_is_the_mean_over_ranks_of_the_finite_sizes_since_the_last_clearing():
     def after_each_pass():
         rank = torch.distributed.get_rank()
         model = nn.ParameterDict({"real": torch.ones(2, dtype=torch.bfloat16), "complex": torch.ones(()) * 1j})
-        masses = Masses(Subject(None, torch.device("cpu"), rank, 2))
-        masses.watch(model)
+        sums = AbsGradSums(Subject(None, torch.device("cpu"), rank, 2))
+        sums.watch(model)
         for clears in (False, False, True):
             if clears:
-                masses.clear()
+                sums.clear()
             model["real"].backward(torch.tensor([-2.0, inf] if rank else [1.0, 4.0], dtype=torch.bfloat16))
             if rank:
                 model["complex"].backward(torch.tensor(2 - 6j))
-            masses.end_pass()
-        masses.share()
-        return [[masses.of(step, name).tolist() for name in ("real", "complex", "other")] for step in (1, 2, 3)]
+            sums.end_pass()
+        sums.average_over_ranks()
+        return [[sums.after_pass(step, name).tolist() for name in ("real", "complex", "other")] for step in (1, 2, 3)]
 
     once, twice = [[1.5, 2.0], [1.0, 3.0], 0.0], [[3.0, 4.0], [2.0, 6.0], 0.0]
     assert run_on_ranks(after_each_pass) == [[once, twice, once]] * 2

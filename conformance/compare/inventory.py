@@ -89,10 +89,8 @@ def _children(value: Any, names: dict[int, str]) -> Iterator[tuple[str, Any]]:
 
 def _key(key: Any, names: dict[int, str], index: int) -> str:
     """A key as text that is the same in every run. A parameter, or its id, goes by its name."""
-    if isinstance(key, int):
-        name = names.get(key)
-    else:
-        name = names.get(id(key))
+    param_id = key if isinstance(key, int) else id(key)
+    name = names.get(param_id)
     if name:
         return name
     if isinstance(key, (*_PLAIN, tuple)):

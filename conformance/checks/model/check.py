@@ -116,9 +116,8 @@ class _ModelCheck:
     def _report_fault(self, kind: str, description: str, answers: Answers) -> None:
         states_precision = self.arguments.compute_dtype or self.arguments.reduce_dtype
         if not states_precision and all(answer.within_16_bits for answer in answers[-1]):
-            description += (
-                "\nThe difference is slight. If the wrapper uses 16 bits, state compute_dtype or reduce_dtype."
-            )
+            hint = "The difference is slight. If the wrapper uses 16 bits, state compute_dtype or reduce_dtype."
+            description += f"\n{hint}"
         self.result.add(kind, "fails", description)
         position = COMPARED.index(kind)
         for earlier in COMPARED[:position]:
