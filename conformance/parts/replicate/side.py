@@ -91,7 +91,7 @@ class Side(Scope):
         self.stopped = False  # by a refusal that is allowed, so the rest of the case does not run
         self.syncs = True
         self.training = True
-        variables = {
+        variables: dict[str, object] = {
             "replicate": subject.impl.replicate if self.is_implementation else PlainDDP,
             "rank": subject.rank,
             "device": subject.device,
