@@ -13,7 +13,7 @@ from conformance.reports import comparison, streams
 from conformance.text import printable
 from conformance.verdict import certificate
 
-from . import certify, launching, optimizer
+from . import certify, launching, optimizer, run
 
 
 def _clauses(args: argparse.Namespace) -> int:
@@ -56,11 +56,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"torchcert {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: object, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, perform: object, purpose: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=perform)
         return subparser
 
+    commands.add_parser("run", help=run.PURPOSE)  # only listed here: argparse cannot tell where the script begins
     certify.add_arguments(command("certify", launching.run, "check an implementation against the clauses"))
     clauses = command("clauses", _clauses, "list the clauses, or explain one")
     clauses.add_argument("id", nargs="?", metavar="ID")
@@ -82,7 +83,7 @@ def main(arguments: list[str] | None = None) -> int:
     with streams.guarded() as output, warnings.catch_warnings(action="ignore"):
         code = _perform(arguments)
     # The exit code of a check is its verdict. Any other command has only its output to give.
-    is_check = arguments[:1] in (["certify"], ["optimizer"])
+    is_check = arguments[:1] in (["run"], ["certify"], ["optimizer"])
     if output.lost and code == 0 and not is_check:
         return 3
     return code
@@ -90,6 +91,8 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _perform(arguments: list[str]) -> int:
     try:
+        if arguments[:1] == ["run"]:
+            return run.run(arguments[1:])
         with contextlib.ExitStack() as stack:
             if arguments[:1] == ["certify"]:
                 stack.enter_context(certify.report_folder(arguments[1:]))

@@ -15,6 +15,9 @@ from conformance.errors import UsageError
 from conformance.verdict import certificate
 
 from . import html, junit
+from .script import junit as script_junit
+from .script import page as script_page
+from .script import report as script_report
 
 _PAGE = "report.html"
 _JUNIT = "junit.xml"
@@ -22,8 +25,14 @@ _JUNIT = "junit.xml"
 _SIGNATURES = {
     certificate.FILE: r'\{\s*"format": ?\d+,\s*"verdict":.*"versions": ?\{\s*"torchcert":',
     _JUNIT: r'<\?xml [^>]*>\n<testsuites>\n  <testsuite name="torchcert [^"]*" tests="\d+" failures="\d+" errors=',
-    _PAGE: r"<!doctype html>\n.*<dt>SHA-256</dt>.*<dt>Versions</dt><dd>torchcert ",
+    _PAGE: (
+        r"<!doctype html>\n(.*<dt>SHA-256</dt>.*<dt>Versions</dt><dd>torchcert "
+        r'|<html lang="en">\n<head>\n<meta name="generator" content="torchcert run">)'
+    ),
+    script_report.FILE: r'\{\s*"format": ?\d+,\s*"kind": ?"torchcert run",',
 }
+_OUTPUT_NAME = r"runs(\.\d+)?/\d+(\.\d+)?\.txt"  # of one run of a script
+_OUTPUT_SIGNATURE = r"torchcert run \d+: .*\ncommand: "
 _held: dict[Path, int] = {}  # the folders that this process has locked, with their descriptors
 
 
@@ -88,10 +97,46 @@ def clear(folder: Path) -> None:
         for script in folder.glob("reproducers/*.py"):
             if f"<summary>reproducers/{escape(script.name)}</summary><pre>{escape(_text(script))}</pre>" in page:
                 ours.append(script)
-        for path in ours:
+        outputs = _outputs(folder)
+        for path in ours + outputs:
             path.unlink()
+        for parent in {path.parent for path in outputs}:
+            with contextlib.suppress(OSError):  # only if it is empty
+                parent.rmdir()
     except OSError as error:
         raise unusable(folder, error) from None
+
+
+def _outputs(folder: Path) -> list[Path]:
+    """The files of a script's runs: those with a usual name, and those that the report there names."""
+    names = set()
+    for path in folder.glob("runs/*.txt"):
+        if path.stem.isdecimal():
+            names.add(f"runs/{path.name}")
+    with contextlib.suppress(KeyError, TypeError):
+        for run in read_for_script(folder).get("runs", []):
+            names.add(str(run["file"]))
+    outputs = []
+    for name in names:
+        path = folder / name
+        if (
+            re.fullmatch(_OUTPUT_NAME, name)
+            and not path.parent.is_symlink()
+            and re.match(_OUTPUT_SIGNATURE, _text(path))
+        ):
+            outputs.append(path)
+    return outputs
+
+
+def read_for_script(folder: Path) -> script_report.Report:
+    """The `report.json` there. It is empty if there is none that torchcert wrote."""
+    path = folder / script_report.FILE
+    if not is_ours(path):
+        return {}
+    try:
+        return json.loads(_text(path))
+    except ValueError:
+        return {}
 
 
 def _report_names(folder: Path) -> dict[str, str]:
@@ -107,11 +152,12 @@ def _report_names(folder: Path) -> dict[str, str]:
 
 
 def _written(folder: Path) -> dict[str, str]:
-    """The names that the certificate there gives. Any other `report.2.html` is a copy that the user keeps."""
-    if not is_ours(folder / certificate.FILE):
-        return {}
+    """The names that the JSON there gives. Any other `report.2.html` is a copy that the user keeps."""
     try:
-        names = certificate.read(folder)["reports"]
+        if is_ours(folder / certificate.FILE):
+            names = certificate.read(folder)["reports"]
+        else:
+            names = read_for_script(folder)["reports"]
         return {usual: name for usual, name in names.items() if usual in _SIGNATURES and _usual(name) == usual}
     except (UsageError, KeyError, AttributeError, TypeError):
         return {}
@@ -134,13 +180,51 @@ def free_name(folder: Path, name: str) -> str:
 
 def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]) -> certificate.Certificate:
     """All files or, with an `OSError`, none. Returns the certificate as written, with the names of its reports."""
-    path = folder / certificate.FILE
-    if os.path.lexists(path) and not is_ours(path):
-        raise FileExistsError(f"{path} was not written by torchcert: move it, or pass another --report")
+    _require_replaceable(folder / certificate.FILE)
     names = _report_names(folder)
     result = result | {"reports": names}
     files = scripts | {names[_JUNIT]: junit.render(result), names[_PAGE]: html.render(result, scripts)}
     files[certificate.FILE] = json.dumps(result, indent=1) + "\n"  # last, so that all it refers to exists
+    _write_all(folder, files)
+    return result
+
+
+def write_for_script(folder: Path, report: script_report.Report, outputs: list[str]) -> Path:
+    """The same for `torchcert run`, with one of `outputs` for each of the report's runs. Returns the page's path."""
+    _require_replaceable(folder / script_report.FILE)
+    parent = "runs"
+    if (folder / parent).is_symlink() or not (folder / parent).is_dir():
+        parent = free_name(folder, parent)
+    files, runs = {}, []
+    for run, output in zip(report["runs"], outputs, strict=True):
+        name = free_name(folder, f"{parent}/{Path(run['file']).name}")
+        files[name] = output
+        runs.append(run | {"file": name})
+    names = _report_names(folder)
+    report = report | {"runs": runs, "reports": names}
+    files[names[_JUNIT]] = script_junit.render(report)
+    files[names[_PAGE]] = script_page.render(report)
+    files[script_report.FILE] = json.dumps(report, indent=1) + "\n"
+    _write_all(folder, files)
+    return folder / names[_PAGE]
+
+
+def require_usable(folder: Path, name: str) -> None:
+    """Before a long check, whose report could then not be written under `name`."""
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise unusable(folder, "it is not a folder that can be written to")
+    try:
+        _require_replaceable(folder / name)
+    except OSError as error:
+        raise unusable(folder, error) from None
+
+
+def _require_replaceable(path: Path) -> None:
+    if os.path.lexists(path) and not is_ours(path):
+        raise FileExistsError(f"{path} was not written by torchcert: move it, or pass another --report")
+
+
+def _write_all(folder: Path, files: dict[str, str]) -> None:
     drafts = {name: folder / f"{name}.{uuid.uuid4().hex}.part" for name in files}
     try:
         for name, draft in drafts.items():
@@ -152,7 +236,6 @@ def write(folder: Path, result: certificate.Certificate, scripts: dict[str, str]
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
-    return result
 
 
 def is_ours(path: Path) -> bool:

@@ -23,22 +23,27 @@ def render(certificate: Certificate) -> str:
             failure = SubElement(case, "failure", type=most_severe["kind"], message=most_severe["message"])
             failure.text = terminal.describe(clause)
         elif clause.get("stale"):
-            _explain(case, "failure", wording.STALE, type="stale")
+            explain(case, "failure", wording.STALE, type="stale")
         elif clause["status"] == "known-failure":
-            _explain(case, "skipped", f"known failure: {wording.known_line(clause)}")
+            explain(case, "skipped", f"known failure: {wording.known_line(clause)}")
         elif clause["status"] == "not-run" and excused(clause, certificate["clauses"]):
-            _explain(case, "skipped", clause["reason"])
+            explain(case, "skipped", clause["reason"])
         elif clause["status"] == "not-run":
-            _explain(case, "error", clause["reason"])
+            explain(case, "error", clause["reason"])
     if certificate["incomplete"]:  # so that a reader of this file alone never sees green
-        _explain(SubElement(suite, "testcase", classname="torchcert", name="run"), "error", certificate["incomplete"])
+        explain(SubElement(suite, "testcase", classname="torchcert", name="run"), "error", certificate["incomplete"])
+    return finish(root, suite, certificate["seconds"])
+
+
+def finish(root: Element, suite: Element, seconds: float) -> str:
+    """Counts the suite's cases, and returns the file's text."""
     for attribute, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(list(suite.iter(tag)))))
-    suite.set("time", str(certificate["seconds"]))  # last, as `folder.py` knows this file by how it begins
+    suite.set("time", str(seconds))  # last, as `folder.py` knows this file by how it begins
     indent(root)
     return tostring(root, encoding="unicode", xml_declaration=True)
 
 
-def _explain(case: Element, tag: str, reason: str, **attributes: str) -> None:
+def explain(case: Element, tag: str, reason: str, **attributes: str) -> None:
     """Some CI systems show the attribute, and others only the text."""
     SubElement(case, tag, attributes, message=reason).text = reason
