@@ -1,12 +1,15 @@
 name: torchcert gate
-description: Certifies an implementation on the runner's GPUs, in the job's own Python environment.
+description: Checks a training script, or certifies an implementation on the runner's GPUs, in the job's own Python environment.
 inputs:
+  run:
+    description: To check a script, all that follows `torchcert run`. Quotes group words, and nothing is expanded.
+    default: ""
   impl:
-    description: A .py path, a module name or a bundled name.
-    required: true
+    description: To certify an implementation, a .py path, a module name or a bundled name.
+    default: ""
   parts:
-    description: The parts that it must claim, separated by spaces.
-    required: true
+    description: The parts that it must claim, separated by spaces. Required with impl.
+    default: ""
   allow-partial:
     description: Accept a narrowed run, such as one with --world-size 2 on two GPUs.
     default: "false"
@@ -22,6 +25,12 @@ inputs:
 runs:
   using: composite
   steps:
+    - name: Check the inputs
+      if: inputs.run == '' && inputs.impl == '' || inputs.run != '' && (inputs.impl != '' || inputs.parts != '' || inputs.options != '')
+      shell: bash
+      run: |
+        echo "::error::Give either run, which holds all options of torchcert run, or impl and parts."
+        exit 2
     - name: Install torchcert
       shell: bash
       env:
@@ -30,7 +39,16 @@ runs:
       run: |
         "$PYTHON" -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' > "$RUNNER_TEMP/torch.txt"
         "$PYTHON" -m pip install -c "$RUNNER_TEMP/torch.txt" "$GITHUB_ACTION_PATH/.."
+    - name: Check the script
+      if: inputs.run != ''
+      shell: bash
+      env:
+        PYTHON: ${{ inputs.python }}
+        RUN: ${{ inputs.run }}
+      run: |
+        "$PYTHON" -P "$GITHUB_ACTION_PATH/run_script.py" "$RUN" "$RUNNER_TEMP/torchcert-report"
     - name: Certify
+      if: inputs.impl != ''
       shell: bash
       env:
         PYTHON: ${{ inputs.python }}
