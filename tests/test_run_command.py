@@ -195,7 +195,7 @@ def test_a_pass_without_its_report_is_incomplete(engine, monkeypatch, capsys):
 
     monkeypatch.setattr(Path, "write_text", full)
     assert exit_code("run train.py") == 3
-    assert "No space left" in capsys.readouterr().out
+    assert "No space left" in capsys.readouterr().err
 
 
 # The report folder
@@ -261,7 +261,7 @@ def test_the_scripts_text_stays_text(engine, report, capsys):
     engine.modules, engine.distances = {HOSTILE: {"output": "differs first"}}, {HOSTILE: [1.5]}
     assert cli.main(["run", HOSTILE, HOSTILE]) == 1
 
-    for text in (capsys.readouterr().out, *((report / name).read_text() for name in ALL_FILES)):
+    for text in (*capsys.readouterr(), *((report / name).read_text() for name in ALL_FILES)):
         assert "alert(1)" in text
         assert not re.search("[\x00\x1b]", text)
     assert not re.search("<script|https?:|src=", (report / "report.html").read_text())

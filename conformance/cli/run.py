@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import signal
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -190,12 +191,12 @@ def _check(options: ScriptOptions, arguments: list[str], path: Path) -> int:
     if evidence.result.properties:
         print(evidence.result)
     if incomplete is not None:
-        print(f"torchcert: {printable(incomplete)}")
+        print(f"torchcert: {printable(incomplete)}", file=sys.stderr)
     try:
         page = folder.write_for_script(path, content, evidence.outputs)
         print(printable(f"report: {page}"))
     except OSError as error:
-        print(printable(f"torchcert: cannot write the report to {path}: {error}"))
+        print(printable(f"torchcert: cannot write the report to {path}: {error}"), file=sys.stderr)
         if verdict == "passed":
             content["verdict"] = "incomplete"
     print(report.verdict_line(content))

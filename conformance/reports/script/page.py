@@ -8,7 +8,7 @@ from conformance.record.records import INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRA
 from conformance.training.layout import counted
 
 from .. import html
-from .report import Report, verdict_line
+from .report import Report, tally
 
 _STAGES = (INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT)
 _STYLES = {"fails": "found", "cannot be judged": "open", "holds": "none", "not checked": "off"}  # the gravest first
@@ -26,7 +26,7 @@ def render(report: Report) -> str:
                 properties.append(one | {"name": name, "style": style})
     return html.template("script/report.html.jinja").render(
         report=report,
-        verdict_line=verdict_line(report),
+        tally=tally(report),
         properties=properties,
         chart=_distance_chart(report["distances"]),
         stages=_STAGES,

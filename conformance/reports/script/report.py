@@ -83,6 +83,10 @@ def build(evidence: Evidence, script: str, arguments: list[str], verdict: str, i
 
 
 def verdict_line(report: Report) -> str:
+    return f"{report['verdict']}: {report['script']} ({tally(report)})"
+
+
+def tally(report: Report) -> str:
     names_by_status: dict[str, list[str]] = {}
     for name, one in report["properties"].items():
         names_by_status.setdefault(one["status"], []).append(name)
@@ -93,7 +97,7 @@ def verdict_line(report: Report) -> str:
     if report["incomplete"]:
         parts.append("the check ended early")
     parts.append(f"{counted(len(report['runs']), 'run')} in {report['seconds']:.0f} s")
-    return f"{report['verdict']}: {report['script']} ({'; '.join(parts)})"
+    return "; ".join(parts)
 
 
 def _finite(number: float) -> float | None:
