@@ -86,7 +86,7 @@ def separate(arguments: list[str]) -> tuple[list[str], list[str]]:
 
     Each option is joined with its value, since argparse would take a value that begins with a dash for an option.
     """
-    own = []
+    own: list[str] = []
     rest = list(arguments)
     while rest and rest[0].startswith("-"):
         word = rest.pop(0)
@@ -175,7 +175,7 @@ def _check(options: ScriptOptions, arguments: list[str], path: Path) -> int:
     except UsageError as error:
         if not evidence.runs:
             raise
-        incomplete, is_bad_usage = str(error), True
+        incomplete, is_bad_usage = str(error), evidence.result.verdict != "failed"  # a fault that was found stands
     except CannotRun as error:
         incomplete = str(error)
     except KeyboardInterrupt:
@@ -188,7 +188,7 @@ def _check(options: ScriptOptions, arguments: list[str], path: Path) -> int:
     if incomplete == _INTERRUPTED or (incomplete is not None and verdict == "passed"):
         verdict = "incomplete"
     content = report.build(evidence, _script_name(options), arguments, verdict, incomplete)
-    if evidence.result.properties:
+    if evidence.result.properties and not is_bad_usage:
         print(evidence.result)
     if incomplete is not None:
         print(f"torchcert: {printable(incomplete)}", file=sys.stderr)
@@ -200,7 +200,7 @@ def _check(options: ScriptOptions, arguments: list[str], path: Path) -> int:
         if verdict == "passed":
             content["verdict"] = "incomplete"
     print(report.verdict_line(content))
-    if is_bad_usage and verdict != "failed":
+    if is_bad_usage:
         return 2
     return _EXIT_CODES[content["verdict"]]
 

@@ -115,7 +115,7 @@ def _ends_its_epochs(record: RunRecord, updates: list[list[list[_Row]]]) -> bool
 
 def _rows_before_a_repeat(history: _History) -> int | None:
     """Without a loader, that is where an epoch ends."""
-    seen = set()
+    seen: set[Any] = set()
     for row in history.rows():
         if row.sample in seen:
             return len(seen)
