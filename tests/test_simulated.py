@@ -23,7 +23,7 @@ from conformance.runner.settings import Settings
 from conformance.verdict.outcome import Trial
 from torchcert import check_model
 
-from .conftest import ROOT, suite_launcher, write
+from .conftest import suite_launcher, write
 from .faults.catalogue import DEVICE_FAULTS
 from .faults.hunt import first_failure
 from .simulated import build
@@ -36,7 +36,7 @@ SIM = Placement("sim")
 @pytest.fixture(scope="module", autouse=True)
 def workers_have_the_device():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # workers import this module's functions
+        patch.syspath_prepend(build.HERE / "site")  # workers import as this process would
         for name, value in build.variables(cards=2).items():
             patch.setenv(name, value)
         yield

@@ -20,7 +20,7 @@ from properties.generation import generated_cases
 def test_without_a_shared_folder_checkpoints_keep_to_the_first_machine(tmp_path):
     job = Settings(world_sizes=(2, 3, 8), most_ranks=8, job_size=8, machine_ranks=4)
     for settings, most in ((job, 4), (replace(job, shared_folder=tmp_path), 8)):
-        cases = list(generated_cases("trainer.ranks", settings))
+        cases = [*generated_cases("trainer.ranks", settings), *generated_cases("trainer.resume", settings)]
         assert max(max(case.stages(case.ranks)) for case in cases if case.uses_folder) == most
         assert max(case.ranks for case in cases) == 8
     with pytest.raises(UsageError, match="no folder that exists"):

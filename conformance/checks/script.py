@@ -14,8 +14,8 @@ from conformance.errors import UsageError
 from conformance.ranks import devices, shared_launcher
 from conformance.ranks.launcher import Placement
 from conformance.result import Result
+from conformance.training import judging_scripts
 from conformance.training.layout import Layout
-from conformance.training.scripts import judging
 from conformance.training.scripts.command import Command
 from conformance.training.scripts.driver import WORKER_MODULES, ScriptDriver, ScriptSettings, workspace_for
 
@@ -108,7 +108,7 @@ def examine(options: ScriptOptions, at_the_end: Callable[[ScriptDriver, Result],
         contextlib.closing(ScriptDriver(settings, layouts, options.updates, wanted, Path(folder).resolve())) as driver,
     ):
         try:
-            judging.judge(driver, metrics, result)
+            judging_scripts.judge(driver, metrics, result)
         finally:
             result.properties = {name: result.properties[name] for name in PROPERTIES if name in result.properties}
             if at_the_end is not None:

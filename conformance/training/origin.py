@@ -212,7 +212,7 @@ class _Traces:
 
 
 def _assemblies(record: RunRecord, number: int, key: tuple[str, str]) -> list[Activation]:
-    """One rank of each share of the rows, for each choice of that rank. And all ranks, as under sequence parallelism."""
+    """One rank of each share, for each choice of that rank. And all ranks together, as for sequence parallelism."""
     by_share: dict[int, list[Activation]] = {}
     for rank, update in enumerate(record.by_rank(number)):
         if key in update.activations:

@@ -124,11 +124,9 @@ def _is_alike(start: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def _mixture(start: dict[str, Any], sound: list[dict[str, Any]], old: Checkpoint, new: Checkpoint) -> str:
-    remedy = "Write one file or folder under another name, and then rename it"
-    for checkpoint, one in zip((new, old), reversed(sound), strict=True):
+    what = f"the weights of neither update {old.done} nor update {new.done}"
+    for checkpoint, one in zip((old, new), sound, strict=True):
         if start["weights"] == one["weights"]:
-            others = common.listed(
-                [name for name in _differing(start, one) if name != "other modules"][:3] or ["other modules"]
-            )
-            return f"the restart goes on silently with the weights of update {checkpoint.done}, and without {others} of that update. {remedy}"
-    return f"the restart goes on silently with the weights of neither update {old.done} nor update {new.done}. {remedy}"
+            others = [name for name in _differing(start, one) if name != "other modules"] or ["other modules"]
+            what = f"the weights of update {checkpoint.done}, and without {common.listed(others[:3])} of that update"
+    return f"the restart goes on silently with {what}. Write one file or folder under another name, and then rename it"

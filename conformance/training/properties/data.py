@@ -112,7 +112,8 @@ def _repeats_in_updates(record: RunRecord, alone: RunRecord, from_loader: bool, 
         return ""
     number = max(record.numbers, key=lambda one: _repeats(updates[one - 1]))
     distinct = f"{len(set(updates[number - 1]))} different samples among its {len(updates[number - 1])} rows"
-    return f"update {number} has {distinct}, where one rank has about {size - usual / len(updates):.0f}: the shares overlap"
+    expected = round(size - usual / len(updates))
+    return f"update {number} has {distinct}, where one rank has about {expected}: the shares overlap"
 
 
 def _ranks_with_the_same_rows(record: RunRecord, from_loader: bool) -> tuple[int, int]:
@@ -153,7 +154,7 @@ def _repeats_in_epochs(record: RunRecord, alone: RunRecord, result: Result) -> s
         distinct = len(set(seen.samples))
         draws_once = usual.epoch.is_partition or not _repeats(usual.samples)
         if seen.is_finished and draws_once and whole - distinct >= 2 * update_rows + ranks:
-            return f"epoch {seen.epoch.number} has {distinct} different samples, and {whole} on one rank: some are left out"
+            return f"epoch {seen.epoch.number} leaves samples out: it has {distinct}, and {whole} on one rank"
         if usual.planned and seen.planned >= 1.5 * usual.planned and seen.planned >= usual.planned + 2 * update_rows:
             result.note("each rank goes through all the data in an order of its own, so an epoch repeats every sample")
             return ""

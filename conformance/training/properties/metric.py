@@ -40,8 +40,8 @@ def judge(
                     break
                 count += 1
                 if not _agree(found[done], expected[done]):
-                    text = f"with {layout}, {name} is {found[done]} after update {done}, and {expected[done]} in the baseline"
-                    result.add("metric", "fails", f"{text}\n{_hint(layout)}", "metric", name)
+                    text = f"{name} is {found[done]} after update {done}, and {expected[done]} in the baseline"
+                    result.add("metric", "fails", f"with {layout}, {text}\n{_hint(layout)}", "metric", name)
                     return
         if alike and count == 0:
             result.add(

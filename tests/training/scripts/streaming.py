@@ -48,6 +48,8 @@ for batch in itertools.islice(DataLoader(Stream(), rows, num_workers=2), done, 6
     optimizers[1].step()
     done += 1
     if done % 2 == 0:
+        if saving is not None:
+            saving.result()
         saving = dcp.async_save(state(done), checkpoint_id=folder / str(done), process_group=writing)
     with torch.no_grad():
         print("validation", model(data[:, :4]).mean().item())

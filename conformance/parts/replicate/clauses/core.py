@@ -1,7 +1,7 @@
 """What a drop-in for PyTorch's `replicate` must do.
 
-`run_and_compare` runs a case under plain DDP and under the implementation. After each pass it compares the weights, buffers,
-gradients and output.
+`run_and_compare` runs a case under plain DDP and under the implementation. After each pass it compares the weights,
+buffers, gradients and output.
 """
 
 from conformance.clauses.clause import clause

@@ -3,11 +3,11 @@
 from conformance.errors import UsageError
 from conformance.result import Result
 
-from .. import judging, rows
-from ..driver import BrokeDown, TrainingRun
-from ..layout import ALONE, Layout
-from ..properties import crash, data, metric, split
-from .driver import ScriptDriver
+from . import judging, rows
+from .driver import BrokeDown, TrainingRun
+from .layout import ALONE, Layout
+from .properties import crash, data, metric, split
+from .scripts.driver import ScriptDriver
 
 
 def judge(driver: ScriptDriver, metrics: list[str], result: Result) -> None:
@@ -56,9 +56,8 @@ def _find_layouts_that_run(driver: ScriptDriver, result: Result) -> None:
         except BrokeDown as error:
             if error.kind == "error" and error.is_at_start:
                 driver.layouts.remove(layout)
-                result.note(
-                    f"it refuses to pose as two machines, so LOCAL_RANK was always RANK: {error.details.splitlines()[0]}"
-                )
+                cause = error.details.splitlines()[0]
+                result.note(f"it refuses to pose as two machines, so LOCAL_RANK was always RANK: {cause}")
 
 
 def _runs(driver: ScriptDriver, layout: Layout) -> bool:
@@ -79,8 +78,9 @@ def _require_batch_size(driver: ScriptDriver, baseline: TrainingRun) -> None:
     whole = len(rows.of_all_ranks(baseline.record, 1, from_loader))
     piece = len(rows.samples(record.update(1), from_loader)) / layout.micro_batches
     if whole and piece == whole:
-        pieces = driver.command.shares(layout) * layout.micro_batches
+        rows_asked = driver.command.global_batch
+        fewer = rows_asked // (driver.command.shares(layout) * layout.micro_batches)
         raise UsageError(
-            f"the script ignores {{batch}}: given {driver.command.global_batch} or {driver.command.global_batch // pieces}, "
-            f"a micro-batch has {whole} rows. Pass it to the option that sets the batch size of one rank"
+            f"the script ignores {{batch}}: given {rows_asked} or {fewer}, a micro-batch has {whole} rows. "
+            "Pass it to the option that sets the batch size of one rank"
         )
