@@ -13,17 +13,17 @@ _MOST_MICRO_BATCHES = 64
 
 def layouts(world_sizes: Any, micro_batches: Any) -> list[Layout]:
     """Each world size, and 1, with each number of micro-batches. The smallest come first."""
-    sizes = _counts("world_sizes", world_sizes, limits.MOST_RANKS)
-    counts = _counts("micro_batches", micro_batches, _MOST_MICRO_BATCHES)
+    sizes = _counts("the world sizes", world_sizes, limits.MOST_RANKS)
+    counts = _counts("the numbers of micro-batches", micro_batches, _MOST_MICRO_BATCHES)
     return sorted(Layout(size, count) for size in {1, *sizes} for count in counts)
 
 
 def properties(only: Any, known: Sequence[str]) -> list[str]:
     if only is None:
         return list(known)
-    names = as_list("only", only)
+    names = as_list("properties", only)
     for name in names:
-        limits.require_choice("a property in only", name, known)
+        limits.require_choice("a property", name, known)
     return [name for name in known if name in names]
 
 
@@ -33,7 +33,7 @@ def as_list(name: str, values: Any) -> list[Any]:
         return [values]
     listed = list(values)
     if not listed:
-        raise UsageError(f"{name} is empty: give at least one value")
+        raise UsageError(f"the list of {name} is empty: give at least one value")
     return listed
 
 

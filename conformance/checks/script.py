@@ -86,9 +86,9 @@ def check_script(script: str | os.PathLike[str] | Sequence[Any], *script_argumen
 
 def examine(options: ScriptOptions, at_the_end: Callable[[ScriptDriver, Result], None] | None = None) -> Result:
     """`at_the_end` can still read the records of the runs, also if the check ends in an error."""
-    limits.require_count("global_batch", options.global_batch, 1)
+    limits.require_count("the global batch", options.global_batch, 1)
     limits.require_count("updates", options.updates, 2, arguments.MOST_UPDATES)
-    limits.require_count("model_parallel", options.model_parallel, 1, limits.MOST_RANKS)
+    limits.require_count("the model-parallel size", options.model_parallel, 1, limits.MOST_RANKS)
     limits.require_timeout("timeout", options.timeout)
     resume = None if options.resume is None else tuple(_words("resume", options.resume))
     command = Command(tuple(options.words), resume, options.global_batch, options.model_parallel)

@@ -1,6 +1,7 @@
 """The probe at the buffers: which of them a forward updates, and what else live modules hold."""
 
 from collections.abc import Iterable, Mapping
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,7 @@ def persistent_tensors(roots: Iterable[nn.Module], trained: set[Tensor]) -> dict
     return found
 
 
-def _is_plain(buffer: object) -> bool:
+def _is_plain(buffer: object) -> TypeGuard[Tensor]:
     return type(buffer) is Tensor and buffer.layout == torch.strided and not _torch_private.is_traced(buffer)
 
 

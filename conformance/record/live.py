@@ -23,7 +23,7 @@ class LiveObjects:
 
     def roots(self) -> list[nn.Module]:
         """The modules that are no part of another."""
-        children = set()
+        children: set[int] = set()
         for module in self.modules:
             children.update(map(id, module.children()))
         return [module for module in self.modules if id(module) not in children]

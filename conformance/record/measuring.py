@@ -19,7 +19,8 @@ _BLOCK_ROWS = 512  # a block of so many rows of the sketch's width stays in the 
 def summarise(tensor: Tensor) -> Summary:
     shape, dtype = tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")
     values = on_cpu(tensor)
-    own_digest, shard = digest_of_values(values), ()
+    own_digest = digest_of_values(values)
+    shard: tuple[int, ...] = ()
     if isinstance(tensor, DTensor):
         values, shard = _in_place_among_zeros(tensor, values)
     sketch, infinities, nans = _sketch(_flat_numbers(values))

@@ -93,9 +93,7 @@ def _names_in_modules(
             owner, names = found.setdefault(parameter, (root, []))
             if owner is root and unwrapped(name) not in names:
                 names.append(unwrapped(name))
-    for parameter, (root, names) in found.items():
-        found[parameter] = (_innermost(root), names)
-    return found
+    return {tensor: (_innermost(root), names) for tensor, (root, names) in found.items()}
 
 
 def _innermost(module: nn.Module) -> nn.Module:

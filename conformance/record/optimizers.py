@@ -29,8 +29,9 @@ class Owner(Protocol):
 
     update: Update | None
     noise: RoundingNoise | None
-    keeps_state: bool
 
+    @property
+    def keeps_state(self) -> bool: ...
     def counts_step(self) -> bool: ...
     def optimizer_begins(self) -> None: ...
     def search(self) -> LiveObjects: ...
@@ -67,7 +68,9 @@ class OptimizerProbe:
             found.update(dict.fromkeys(_parameters_of(optimizer)))
         return list(found)
 
-    def summaries(self, parameters: Iterable[Tensor], known: Mapping[Any, Summary] | None = None) -> Summaries:
+    def summaries(
+        self, parameters: Iterable[Tensor], known: Mapping[Tensor, Summary | None] | None = None
+    ) -> Summaries:
         """`known` has those that were made already, by the parameter."""
         found = {}
         for parameter in self._named(parameters):

@@ -104,7 +104,7 @@ class Recorder:
         self.facts.start = {name: measuring.summarise(tensor) for name, tensor in listed.items()}
 
     def measure_model(self) -> int:
-        tensors = set()
+        tensors: set[Tensor] = set()
         for module in self.search().modules:
             tensors.update(module.parameters(recurse=False))
         self.facts.model_bytes = sum(one.nbytes for one in tensors if not nn.parameter.is_lazy(one) and not one.is_meta)
@@ -203,7 +203,7 @@ class Recorder:
                 generators.restore(wanted.get(moment, states))
 
     def _add_noise(self, noise: RoundingNoise, listed: Mapping[str, Tensor]) -> None:
-        weights = {}
+        weights: dict[Any, Tensor] = {}
         for module in self._live.modules:
             for parameter in module.parameters(recurse=False):
                 if parameter.requires_grad and measuring.has_values(parameter):

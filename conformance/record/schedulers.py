@@ -20,7 +20,7 @@ class _GroupsOnly:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.defaults = dict(optimizer.defaults)
-        self.param_groups = [copy.deepcopy(group | {"params": []}) for group in optimizer.param_groups]
+        self.param_groups: list[Any] = [copy.deepcopy(group | {"params": []}) for group in optimizer.param_groups]
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Some schedulers step their optimizer."""
@@ -54,7 +54,7 @@ class SchedulerProbe:
 
     def take_copies(self, live: LiveObjects) -> None:
         """The last copies are the ones that `future_rates` steps."""
-        inner = set()
+        inner: set[int] = set()
         for scheduler in self._schedulers:
             for value in vars(scheduler).values():
                 inner.update(map(id, value if isinstance(value, list | tuple) else [value]))

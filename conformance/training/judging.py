@@ -6,7 +6,7 @@ from conformance.errors import CannotRun, UsageError
 from conformance.record import summary
 from conformance.record.probes import Probes
 from conformance.record.records import RunRecord
-from conformance.result import Result
+from conformance.result import Result, Status
 
 from . import exact
 from .driver import BrokeDown, Driver, Plan, TrainingRun
@@ -95,7 +95,7 @@ def _leave_out_one_rank_if_refused(driver: Driver, result: Result) -> None:
 def _leave_out_checkpoints(driver: Driver, result: Result) -> None:
     names = [name for name in ("resume", "reshard") if name in driver.wanted]
     for name in names:
-        status = "cannot be judged" if len(names) == len(driver.wanted) else "not checked"
+        status: Status = "cannot be judged" if len(names) == len(driver.wanted) else "not checked"
         result.add(name, status, "the trainer has no save and load. Give it both")
     if names:
         result.note(f"{' and '.join(names)} {'are' if names[1:] else 'is'} left out: the trainer has no save and load")

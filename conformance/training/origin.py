@@ -190,7 +190,7 @@ class _Traces:
             return UNMATCHED
         if all(self._agree(found.sums, expected, factor, found.squares) for found, expected in pairs):
             return SAME
-        if len(pairs) > 1 and self._agree(sum(found.sums for found, _ in pairs), pairs[0][1], factor):
+        if len(pairs) > 1 and self._agree(numpy.sum([found.sums for found, _ in pairs], axis=0), pairs[0][1], factor):
             return UNMATCHED  # partial sums, which a later module may add up
         return DIFFERS
 

@@ -76,7 +76,8 @@ def _within_the_epoch(resumed: RunRecord, unbroken: RunRecord, done: int, number
     if not batches or not new_batches:
         return ""
     epoch = batches[0].epoch
-    earlier, rest = [], []
+    earlier: list[Any] = []
+    rest: list[Any] = []
     for other in unbroken.numbers:
         for batch in _batches(unbroken, other):
             if (batch.epoch.loader, batch.epoch.number) == (epoch.loader, epoch.number):
@@ -84,7 +85,7 @@ def _within_the_epoch(resumed: RunRecord, unbroken: RunRecord, done: int, number
     repeats_by_itself = len(set(earlier + rest)) < len(earlier + rest) - len(batches[0].samples) * len(unbroken.ranks)
     if repeats_by_itself or (not epoch.is_partition and set(earlier) & set(rest)):
         return ""  # it draws with replacement, so any samples are as good as others
-    new = []
+    new: list[Any] = []
     for other in range(number - done, resumed.updates + 1):
         for batch in _batches(resumed, other):
             if batch.epoch.number == new_batches[0].epoch.number:

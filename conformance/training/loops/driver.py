@@ -102,7 +102,7 @@ class LoopDriver(Driver):
             with self._workers(*key) as workers:
                 return self._train(workers, plan, folder)
         is_reused = key in self._kept
-        workers = self._kept.pop(key, None) or self._workers(*key)
+        workers = self._kept.pop(key) if is_reused else self._workers(*key)
         try:
             run = self._train(workers, plan, folder)
         except BaseException as error:
@@ -133,7 +133,9 @@ class LoopDriver(Driver):
         return Workers(size, settings.device, settings.timeout, restarted, True, settings.share_devices)
 
     def _build(self, workers: Workers[Any], plan: Plan, folder: Path) -> list[RankFacts]:
-        build = self._settings.plain if plan.plain else self._settings.build
+        build = self._settings.build
+        if plan.plain and self._settings.plain is not None:
+            build = self._settings.plain
         workers.create(partial(_rank, build, plan, folder))
         by_rank: list[RankFacts] = _call(workers, plan, "build", methodcaller("build"))
         shares = sorted({facts.data_share for facts in by_rank}, key=str)

@@ -73,9 +73,7 @@ def _try_states(driver: Driver, unbroken: TrainingRun, old: Checkpoint, new: Che
             result.add("crash", "fails", f"{when}, {_mixture(start, sound, old, new)}", "state", "the checkpoint")
             return
     _note_refusals(refused, old, result)
-    text = (
-        f"of {counted(len(states), 'interrupted save')}, {len(refused)} raise at the restart and the rest go on rightly"
-    )
+    text = f"after {counted(len(states), 'kill')} within a save, a restart raises ({len(refused)}) or goes on rightly"
     result.add("crash", "holds", text)
 
 

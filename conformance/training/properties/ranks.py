@@ -5,7 +5,7 @@ import itertools
 from conformance.record import summary
 from conformance.record.records import RunRecord, Update
 from conformance.record.summary import Summaries
-from conformance.result import Result
+from conformance.result import Result, Status
 
 from .. import exact, matching
 from ..driver import BrokeDown, Driver, TrainingRun
@@ -16,7 +16,7 @@ from . import common
 def judge(driver: Driver, baseline: TrainingRun, result: Result) -> None:
     layouts = [layout for layout in driver.layouts if layout.ranks > 1]
     if not layouts:
-        status = "cannot be judged" if list(driver.wanted) == ["ranks"] else "not checked"
+        status: Status = "cannot be judged" if list(driver.wanted) == ["ranks"] else "not checked"
         result.add("ranks", status, "no layout has several ranks. Give a world size above 1")
         return
     finished = []

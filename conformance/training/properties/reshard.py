@@ -5,7 +5,7 @@ from functools import partial
 
 from conformance.record import summary
 from conformance.record.records import RunRecord, union
-from conformance.result import Result
+from conformance.result import Result, Status
 
 from .. import matching, origin, positions, restarts, rows
 from ..comparison import Comparison
@@ -20,7 +20,7 @@ def judge(driver: Driver, baseline: TrainingRun, splits_alike: bool, result: Res
     """Unless the layouts are known to train alike, only what the load has restored can be compared."""
     layouts = [one for one in driver.checkpoint_layouts() if driver.has_run(one) or not driver.has_hung()]
     if len(layouts) < 2:
-        status = "cannot be judged" if list(driver.wanted) == ["reshard"] else "not checked"
+        status: Status = "cannot be judged" if list(driver.wanted) == ["reshard"] else "not checked"
         result.add("reshard", status, "there is only one world size. Give another")
         return
     moves = [move for pair in itertools.pairwise(layouts) for move in (pair[::-1], pair)]

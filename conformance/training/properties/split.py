@@ -45,8 +45,8 @@ def judge(driver: Driver, baseline: TrainingRun, result: Result) -> dict[Layout,
         _report_pass(driver, compared, result)
         _compare_under_autocast(driver, baseline, max(compared), result)
     elif "split" not in result.properties:
-        reason = "the only layout is the baseline's: give more ranks or micro-batches, or plain"
-        result.add("split", "cannot be judged", reason)
+        text = "the only layout is the baseline's: give more ranks or micro-batches, or plain"
+        result.add("split", "cannot be judged", text)
     return compared
 
 

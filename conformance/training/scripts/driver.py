@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from conformance.errors import UsageError
 from conformance.ranks.launcher import Launcher, Placement
 from conformance.record.records import RunRecord
 
@@ -76,11 +75,7 @@ class ScriptDriver(Driver):
         job.run(self._settings.launcher, assignment, self._settings.timeout)
         record = RunRecord(folder, plan.layout.ranks)
         if not any(facts.updates for facts in record.facts) and plan.start is None:
-            output = "\n".join(assignment.read_output(0).strip().splitlines()[-8:])
-            raise UsageError(
-                f"with {plan.layout}, the script ends without an update: no optimizer of torch stepped after a "
-                f"backward. Its last lines:\n{output or '(none)'}"
-            )
+            raise job.without_update(assignment)
         checkpoints = [Checkpoint(one, snapshots.folder_of(folder, one), done) for one in snapshots.saves_in(folder)]
         return TrainingRun(plan, record, checkpoints)
 

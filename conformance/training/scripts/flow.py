@@ -18,8 +18,8 @@ from conformance.record.records import Observation
 
 _LIKE = (torch.randn_like, torch.rand_like, torch.randint_like)
 _NOISE = (torch.randn, torch.rand, torch.randn_like, torch.rand_like, torch.normal, Tensor.normal_, Tensor.uniform_)
-_SUMS = ("add", "add_", "sub", "sub_", "lerp", "lerp_", "addcmul", "addcmul_")
-_SUMS += ("__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__")
+_SUMS = {"add", "add_", "sub", "sub_", "lerp", "lerp_", "addcmul", "addcmul_"}
+_SUMS |= {"__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"}
 _MOST_MARKS = 256  # a running statistic gathers those of all batches
 
 

@@ -127,6 +127,13 @@ def _breakdown(workers: list[Worker], outcomes: dict[int, Any], assignment: Assi
     return error
 
 
+def without_update(assignment: Assignment) -> BrokeDown:
+    text = "it ends without an update: no optimizer of torch stepped after a backward"
+    error = BrokeDown(assignment.plan.layout, "rank 0", "error", text + _last_lines(assignment, 0))
+    error.is_at_start = True
+    return error
+
+
 def _last_lines(assignment: Assignment, rank: int) -> str:
     lines = [line[:300] for line in assignment.read_output(rank).splitlines() if line.strip()]
     return "\nIts last lines:\n" + "\n".join(f"  {line}" for line in lines[-_LAST_LINES:]) if lines else ""

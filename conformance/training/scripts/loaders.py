@@ -184,7 +184,8 @@ def _in_dataset(indices: Any, one: LoaderPass) -> list[Any] | None:
 
 def _samplers(loader: Any) -> list[Any]:
     """The one that gives the order, with those that wrap it."""
-    found, sampler = [], loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    found: list[Any] = []
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     while sampler is not None and len(found) < 8:
         found.append(sampler)
         attributes = getattr(sampler, "__dict__", {})

@@ -152,6 +152,7 @@ class Redirect:
                 "set_device_index": answers["set_device"],
                 "current_device_index": answers["current_device"],
             }
+            accelerator["is_available"] = lambda: True
             accelerator["current_accelerator"] = lambda *_, **__: self._device
             for name, answer in accelerator.items():
                 hooks.wrap(torch.accelerator, name, partial(_for_the_script, answer))
@@ -164,7 +165,7 @@ class Redirect:
             self._note("torch.compile is left out")
             return model if model is not None else lambda function: function
 
-        def unsynchronised(layer: nn.Module, tensor: Tensor) -> Tensor:
+        def unsynchronised(layer: nn.SyncBatchNorm, tensor: Tensor) -> Tensor:
             self._note("SyncBatchNorm uses each rank's own statistics")
             return _torch_private.BatchNorm.forward(layer, tensor)
 
