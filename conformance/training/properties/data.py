@@ -27,12 +27,9 @@ class _EpochSeen:
 
 
 def judge(driver: Driver, result: Result) -> None:
-    try:
-        alone = driver.natural(ALONE).record
-    except BrokeDown:
-        result.add("data", "cannot be judged", "the script does not run on one rank, which would show its samples")
-        return
-    if not rows.of_all_ranks(alone, 1, rows.at_loader(alone)):
+    first = driver.natural(driver.baseline_layout).record
+    alone = first if driver.baseline_layout == ALONE else None  # the script may need several ranks
+    if not rows.of_all_ranks(first, 1, rows.at_loader(first)):
         result.add("data", "cannot be judged", "no rows were seen, neither from a DataLoader nor at a module's input")
         return
     compared = []
@@ -44,30 +41,44 @@ def judge(driver: Driver, result: Result) -> None:
         except BrokeDown as error:
             common.report_breakdown("data", error, result)
             continue
-        if common.report_model_parallelism("data", driver, record, alone, result):
-            continue
         text = _first_fault(record, alone, layout, result)
+        if text and common.report_model_parallelism("data", driver, record, first, result):
+            continue
         if text:
             result.add("data", "fails", f"with {layout}, {text}", "rows", "the rows")
             return
-        compared.append(layout)
-    epochs = len(_epochs(alone)) if rows.at_loader(alone) else 0
-    if epochs == 1 and _epochs(alone)[0].epoch.shuffles:
+        if len(record.first_of_each_share()) > 1 or rows.at_loader(record):
+            compared.append(layout)
+    epochs = _epochs(first) if rows.at_loader(first) else []
+    if len(epochs) == 1 and epochs[0].epoch.shuffles:
         result.note("the run saw one epoch, so it cannot show whether the next is shuffled anew: use less data")
-    seen = f" in {counted(epochs, 'epoch')}" if epochs else ""
-    text = f"in {counted(len(compared), 'layout')}, the ranks see as many different samples{seen} as one rank does"
-    result.add("data", "holds", text)
+    if not compared:
+        result.add(
+            "data", "not checked", "all ranks share their rows, and there is no loader. Give a larger world size"
+        )
+        return
+    what = "the ranks see as many different samples as one rank does" if alone else "no two ranks have the same samples"
+    over = f", over {counted(len(epochs), 'epoch')}" if epochs else ""
+    result.add("data", "holds", f"in {counted(len(compared), 'layout')}, {what}{over}")
 
 
-def _first_fault(record: RunRecord, alone: RunRecord, layout: Layout, result: Result) -> str:
-    from_loader = rows.at_loader(record, alone)
+def _first_fault(record: RunRecord, alone: RunRecord | None, layout: Layout, result: Result) -> str:
+    from_loader = rows.at_loader(record, alone or record)
     text = _workers_repeat(record) if from_loader else ""
     if not text and len(record.first_of_each_share()) > 1:
-        text = _repeats_in_updates(record, alone, from_loader, layout)
-        text = text or (_repeats_in_epochs(record, alone, result) if from_loader else _repeats_in_time(record, alone))
-        text = text or _same_noise(record, result)
+        # Repeated augmentation gives the ranks the same samples on purpose, and repeats them on one rank too.
+        if alone is None or not _mostly_repeats(alone, from_loader):
+            text = _same_rows(record, from_loader, layout)
+        text = text or _fewer_samples(record, alone, from_loader, result) or _same_noise(record, result)
         _note_equal_generators(record, result)
     return text or (_same_order(record) if from_loader else "")
+
+
+def _fewer_samples(record: RunRecord, alone: RunRecord | None, from_loader: bool, result: Result) -> str:
+    if alone is None:
+        return ""
+    text = _repeats_in_updates(record, alone, from_loader)
+    return text or (_repeats_in_epochs(record, alone, result) if from_loader else _repeats_in_time(record, alone))
 
 
 def _ids(record: RunRecord, number: int, rank: int, from_loader: bool) -> list[Any]:
@@ -90,11 +101,16 @@ def _repeats(samples: list[Any]) -> int:
     return len(samples) - len(set(samples))
 
 
+def _mostly_repeats(record: RunRecord, from_loader: bool) -> bool:
+    updates = [_all_ids(record, number, from_loader) for number in record.numbers]
+    return 4 * sum(map(_repeats, updates)) > sum(map(len, updates))
+
+
 def _is_beyond_chance(repeats: float, usual: float) -> bool:
     return repeats - usual > _SIGMAS * math.sqrt(repeats + usual)
 
 
-def _repeats_in_updates(record: RunRecord, alone: RunRecord, from_loader: bool, layout: Layout) -> str:
+def _repeats_in_updates(record: RunRecord, alone: RunRecord, from_loader: bool) -> str:
     """One rank is given as many rows, however many updates it takes for them."""
     stream = [one for number in alone.numbers for one in _all_ids(alone, number, from_loader)]
     updates = [_all_ids(record, number, from_loader) for number in record.numbers]
@@ -104,10 +120,6 @@ def _repeats_in_updates(record: RunRecord, alone: RunRecord, from_loader: bool, 
     windows = [stream[start : start + size] for start in range(0, len(stream) - size + 1, size)]
     usual = sum(map(_repeats, windows)) / len(windows) * len(updates)
     repeats = sum(_repeats(update[:size]) for update in updates)
-    first, second = _ranks_with_the_same_rows(record, from_loader)
-    if first != second and usual < repeats / 2:
-        where = ", as when the sampler gets LOCAL_RANK for RANK" if layout.machines > 1 else ""
-        return f"ranks {first} and {second} train on the same samples in every update{where}: each needs its own share"
     if not _is_beyond_chance(repeats, usual):
         return ""
     number = max(record.numbers, key=lambda one: _repeats(updates[one - 1]))
@@ -116,13 +128,17 @@ def _repeats_in_updates(record: RunRecord, alone: RunRecord, from_loader: bool, 
     return f"update {number} has {distinct}, where one rank has about {expected}: the shares overlap"
 
 
-def _ranks_with_the_same_rows(record: RunRecord, from_loader: bool) -> tuple[int, int]:
-    seen: dict[Any, int] = {}
+def _same_rows(record: RunRecord, from_loader: bool, layout: Layout) -> str:
+    first_with: dict[Any, int] = {}
     for rank in record.first_of_each_share():
         history = tuple(frozenset(_ids(record, number, rank, from_loader)) for number in record.numbers)
-        if len(frozenset().union(*history)) > 2 and seen.setdefault(history, rank) != rank:
-            return seen[history], rank
-    return 0, 0
+        first = first_with.setdefault(history, rank)
+        if first != rank and len(frozenset().union(*history)) > 2:
+            where = ", as when the sampler gets LOCAL_RANK for RANK" if layout.machines > 1 else ""
+            return (
+                f"ranks {first} and {rank} train on the same samples in every update{where}: each needs its own share"
+            )
+    return ""
 
 
 def _batches(record: RunRecord, rank: int) -> list[LoadedBatch]:

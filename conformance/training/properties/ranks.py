@@ -29,10 +29,10 @@ def judge(driver: Driver, baseline: TrainingRun, result: Result) -> None:
         except BrokeDown as error:
             common.report_breakdown("ranks", error, result)
             continue
-        if common.report_model_parallelism("ranks", driver, record, baseline.record, result):
-            continue
         finished.append(layout)
         stage, text = first_fault(record, baseline.record)
+        if text and common.report_model_parallelism("ranks", driver, record, baseline.record, result):
+            continue
         if text:
             result.add("ranks", "fails", f"with {layout}, {text}", stage)
             return

@@ -72,8 +72,6 @@ class _Move:
 
     def first_loss(self) -> Loss | None:
         driver = self._driver
-        if common.report_model_parallelism("reshard", driver, self._target.record, self._baseline.record, self._result):
-            return None
         saving = driver.saving(self._unbroken)
         checkpoints = restarts.usable_checkpoints(driver, saving)
         if not checkpoints:
@@ -84,7 +82,11 @@ class _Move:
             full = rows.full_updates(self._target.record, self._unbroken.record)
             checkpoint = next((one for one in reversed(checkpoints) if one.done < full), checkpoint)
         plan = restarts.plan_from(driver, saving, checkpoint, self._target.plan.layout)
-        return driver.confirmed(plan, partial(self._compare, checkpoint))
+        loss = driver.confirmed(plan, partial(self._compare, checkpoint))
+        for run in (self._target, self._unbroken) if loss else ():
+            if common.report_model_parallelism("reshard", driver, run.record, self._baseline.record, self._result):
+                return None
+        return loss
 
     def _compare(self, checkpoint: Checkpoint, resumed: TrainingRun) -> Loss | None:
         found, expected = resumed.record, self._unbroken.record

@@ -113,8 +113,8 @@ class _Restarts:
     def _judge(self, saving: TrainingRun, done: int, resumed: TrainingRun) -> Loss | None:
         found, expected = resumed.record, saving.record
         loss = restored.first_loss(found, expected, done)
-        if loss is None and self._driver.chooses_rows:
-            loss = _lost_position(found, expected, done)
+        if self._driver.chooses_rows and (loss is None or loss.stage != "weights"):
+            loss = _both(_lost_position(found, expected, done), loss)
         if loss is not None:
             return loss
         has_loader = self._driver.chooses_rows and rows.at_loader(found, expected)
@@ -185,6 +185,12 @@ def no_checkpoint(saving: TrainingRun) -> str:
     if saving.checkpoints:
         return f"it saves only after the last of its {updates}. Make it save earlier, or raise --updates"
     return f"it saves nothing into its folder within {updates}. Make it save more often, or raise --updates"
+
+
+def _both(first: Loss | None, second: Loss | None) -> Loss | None:
+    if first is None or second is None:
+        return first or second
+    return replace(first, text=f"{first.text}\nAlso, {second.text}")
 
 
 def _lost_position(found: RunRecord, expected: RunRecord, done: int) -> Loss | None:

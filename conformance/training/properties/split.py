@@ -65,8 +65,23 @@ def _report_breakdown(driver: Driver, error: BrokeDown, result: Result) -> None:
 
 def _compare(driver: Driver, baseline: TrainingRun, layout: Layout, result: Result) -> Compared:
     run = driver.controlled(layout)
+    try:
+        compared = _compare_run(driver, baseline, run, result)
+    except (_CannotJudge, UsageError):
+        _stop_if_model_parallel(driver, baseline, run, result)
+        raise
+    if compared.deviation:
+        _stop_if_model_parallel(driver, baseline, run, result)
+    return compared
+
+
+def _stop_if_model_parallel(driver: Driver, baseline: TrainingRun, run: TrainingRun, result: Result) -> None:
     if common.report_model_parallelism("split", driver, run.record, baseline.record, result):
         raise _CannotJudge
+
+
+def _compare_run(driver: Driver, baseline: TrainingRun, run: TrainingRun, result: Result) -> Compared:
+    layout = run.plan.layout
     _require_same_names(driver, run, baseline, result)
     unmatched = matching.unmatched_with_baseline(run.record, baseline.record)
     common.note_unmatched(unmatched, bool(run.record.facts[0].start), result)
