@@ -91,11 +91,11 @@ class FixedDraws:
         return tensor.copy_(formula(_uniform_row(tensor), *args))
 
     def _normal_around(self, name: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-        result = kernel(*args, **kwargs)
-        if not self._applies() or result.numel() == 0:
-            return result
-        self._note(name, _varying(result.shape))
+        if not self._applies():
+            return kernel(*args, **kwargs)
         mean, std = (*args, 1.0)[:2]
+        result = torch.empty_like(mean + std)
+        self._note(name, _varying(result.shape))
         return result.copy_(mean + std * torch.special.ndtri(_uniform_row(result)))
 
     def _with_fixed_seed(self, name: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:

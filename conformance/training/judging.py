@@ -35,8 +35,9 @@ def judge(driver: Driver, baseline: TrainingRun, result: Result) -> tuple[Traini
         resume.judge(driver, baseline, result)
     if is_due("reshard", driver, result):
         _judge_reshard(driver, baseline, result)
-    if unfit:
-        give_up(("ranks", "resume"), unfit, driver, result)
+    if unfit and not {"ranks", "resume"}.isdisjoint(driver.wanted):
+        unfit = _why_unfit(_natural_baseline(driver).record)  # a model may need its batch statistics to stay finite
+        give_up(("ranks", "resume") if unfit else (), unfit, driver, result)
     return baseline, compared
 
 

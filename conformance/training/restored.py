@@ -126,10 +126,10 @@ def _future_rates(resumed: RunRecord, unbroken: RunRecord) -> Loss | None:
     if resumed.update(resumed.updates).loss_scales != unbroken.update(unbroken.updates).loss_scales:
         return None
     for rank, (found, expected) in enumerate(zip(resumed.facts, unbroken.facts, strict=True)):
-        for (_, rates), (kind, wanted) in zip(found.future_rates, expected.future_rates, strict=False):
-            text = _first_other_rate(rates, wanted)
-            if text:
-                text = f"its {kind} is not restored: {text}. Look at the scheduler's state_dict()"
+        for kind, wanted in expected.future_rates:
+            texts = [_first_other_rate(rates, wanted) for other, rates in found.future_rates if other == kind]
+            if texts and all(texts):
+                text = f"its {kind} is not restored: {texts[0]}. Look at the scheduler's state_dict()"
                 return _on_rank(Loss("rates", text, "the rates"), rank)
     return None
 

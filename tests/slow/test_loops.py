@@ -7,11 +7,13 @@ import torch
 
 from torchcert import check_training
 
+from .. import loops
 from ..training import hidden_faults, parallel_loops
 from ..training.parallel_loops import ContextParallel, ExpertParallel, Pipeline, TensorParallel
 from ..training.test_hidden_faults import CORRECT, FAULTY
 from ..training.test_parallel import check
 from ..training.verdicts import failing, result_of
+from . import other_loops
 
 KINDS = {
     "tensor": (TensorParallel, {}, [2, 3]),
@@ -42,6 +44,12 @@ def test_the_defaults_pass_it(build):
 def test_a_correct_parallel_loop_passes(kind, more):
     loop, options, sizes = KINDS[kind]
     result = check(loop, options | more, world_sizes=sizes, micro_batches=[2], steps=3)
+    assert result.verdict == "passed", result
+
+
+@pytest.mark.parametrize("build", other_loops.ALL)
+def test_a_loop_on_other_parts_of_torch_passes(build):
+    result = result_of(check_training, build, loops.batch, micro_batches=[2], steps=4)
     assert result.verdict == "passed", result
 
 

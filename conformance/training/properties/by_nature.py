@@ -29,7 +29,12 @@ def other_start(record: RunRecord, baseline: RunRecord, unmatched: list[set[str]
 
 def cause(driver: Driver, comparison: Comparison, deviation: Deviation) -> str:
     found, expected = comparison.found.record, comparison.expected.record
-    reason = _other_draws(found, expected) or _own_generator(found) or _running_buffer(driver, comparison)
+    reason = (
+        _other_draws(found, expected)
+        or _own_generator(found)
+        or _unknown_draw(found, deviation.number - comparison.done)
+    )
+    reason = reason or _running_buffer(driver, comparison)
     if reason:
         return f"{reason}, which depends on the split by nature. {_REMEDY}"
     if "float16" in vars(comparison.round_off.precision).values() and _one_skips(comparison, deviation.number):
@@ -54,6 +59,13 @@ def _own_generator(found: RunRecord) -> str:
     for facts in found.facts:
         if facts.own_generators:
             return f"the step draws from a {min(facts.own_generators)} of its own"
+    return ""
+
+
+def _unknown_draw(found: RunRecord, number: int) -> str:
+    """The draws that a controlled run fixes leave the generators where they were."""
+    if any(update.generators_drawn_from("forward", "backward") for update in found.by_rank(number)):
+        return "the forward draws random numbers in a way that cannot be made equal for all rows, as RReLU does"
     return ""
 
 

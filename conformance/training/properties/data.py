@@ -77,6 +77,9 @@ def _first_fault(record: RunRecord, alone: RunRecord | None, layout: Layout, res
 def _fewer_samples(record: RunRecord, alone: RunRecord | None, from_loader: bool, result: Result) -> str:
     if alone is None:
         return ""
+    if from_loader and _each_rank_takes_all(record, alone):
+        result.note("each rank goes through all the data in an order of its own, so an epoch repeats every sample")
+        return ""
     text = _repeats_in_updates(record, alone, from_loader)
     return text or (_repeats_in_epochs(record, alone, result) if from_loader else _repeats_in_time(record, alone))
 
@@ -147,13 +150,18 @@ def _batches(record: RunRecord, rank: int) -> list[LoadedBatch]:
     return [batch for batch in batches if batch.epoch.loader == batches[0].epoch.loader]
 
 
-def _epochs(record: RunRecord) -> list[_EpochSeen]:
+def _holds_other_datasets(record: RunRecord) -> bool:
+    """Each rank may have cut its own part from the data. Only their contents then show that two parts overlap."""
+    return len({_batches(record, rank)[0].epoch.dataset for rank in record.first_of_each_share()}) > 1
+
+
+def _epochs(record: RunRecord, by_content: bool = False) -> list[_EpochSeen]:
     epochs: dict[int, _EpochSeen] = {}
     batches = [(batch, rank) for rank in record.first_of_each_share() for batch in _batches(record, rank)]
     counted_already = set()
     for batch, rank in sorted(batches, key=lambda pair: (pair[0].epoch.number, pair[0].position)):
         seen = epochs.setdefault(batch.epoch.number, _EpochSeen(batch.epoch))
-        seen.samples += _ids_of_batch(batch)
+        seen.samples += [one.content for one in batch.samples] if by_content else _ids_of_batch(batch)
         if (batch.epoch.number, rank) not in counted_already:
             counted_already.add((batch.epoch.number, rank))
             seen.planned += (batch.epoch.batches or 0) * len(batch.samples)
@@ -161,19 +169,25 @@ def _epochs(record: RunRecord) -> list[_EpochSeen]:
     return list(epochs.values())
 
 
+def _each_rank_takes_all(record: RunRecord, alone: RunRecord) -> bool:
+    usual, seen = _epochs(alone)[0], _epochs(record)[0]
+    padding = 2 * len(_all_ids(record, 1, True))
+    return usual.planned > 0 and seen.planned >= max(1.5 * usual.planned, usual.planned + padding)
+
+
 def _repeats_in_epochs(record: RunRecord, alone: RunRecord, result: Result) -> str:
     usual, ranks = _epochs(alone)[0], len(record.first_of_each_share())
-    update_rows = len(_all_ids(record, 1, True))
+    may_drop = len(_all_ids(record, 1, True)) * (1 if usual.is_finished else 2) + ranks  # short of one more update
+    by_content = _holds_other_datasets(record)
+    if by_content:
+        usual = _epochs(alone, by_content)[0]
     whole = len(set(usual.samples)) if usual.is_finished else usual.planned or len(set(usual.samples))
     repeats = usual_repeats = 0
-    for seen in _epochs(record):
+    for seen in _epochs(record, by_content):
         distinct = len(set(seen.samples))
         draws_once = usual.epoch.is_partition or not _repeats(usual.samples)
-        if seen.is_finished and draws_once and whole - distinct >= 2 * update_rows + ranks:
+        if seen.is_finished and draws_once and whole - distinct >= may_drop:
             return f"epoch {seen.epoch.number} leaves samples out: it has {distinct}, and {whole} on one rank"
-        if usual.planned and seen.planned >= 1.5 * usual.planned and seen.planned >= usual.planned + 2 * update_rows:
-            result.note("each rank goes through all the data in an order of its own, so an epoch repeats every sample")
-            return ""
         if seen.is_finished and len(seen.samples) > len(usual.samples) and usual.is_finished and distinct >= whole:
             result.note("the sampler pads an epoch with samples that it repeats, so that all ranks have as many")
             continue
@@ -183,7 +197,7 @@ def _repeats_in_epochs(record: RunRecord, alone: RunRecord, result: Result) -> s
         else:
             repeats += _repeats(seen.samples[:rows_compared])
         usual_repeats += _repeats(usual.samples[:rows_compared])
-        is_exact = usual.epoch.is_partition and seen.epoch.is_partition and not usual_repeats
+        is_exact = usual.epoch.is_partition and seen.epoch.is_partition and not usual_repeats and not by_content
         if repeats >= ranks if is_exact else _is_beyond_chance(repeats, usual_repeats):
             return (
                 f"epoch {seen.epoch.number} has {distinct} different samples among {len(seen.samples)} rows, which one "

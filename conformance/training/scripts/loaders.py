@@ -34,7 +34,9 @@ class LoaderPass:
     has_indices: bool
     indices: deque[Any] = field(default_factory=deque)  # of the batches that are asked for and not yet yielded
     position: int = 0
-    is_finished: bool = False
+    is_finished: bool = False  # it has yielded its last batch
+    has_stopped: bool = False  # and has been asked for another
+    is_waiting: bool = False  # its latest batch has not been trained on
 
 
 @dataclass(eq=False)
@@ -46,6 +48,10 @@ class Yielded:
     loader_pass: LoaderPass
     samples: tuple[Sample, ...]
     content: bytes = b""
+
+    def note_use(self) -> None:
+        if self.position == self.loader_pass.position - 1:
+            self.loader_pass.is_waiting = False
 
 
 class LoaderProbe:
@@ -70,6 +76,13 @@ class LoaderProbe:
         hooks.wrap(_torch_private.LoaderIterator, _torch_private.LOADER_RESET, self._begin)
         hooks.wrap(_torch_private.LoaderIterator, _torch_private.LOADER_NEXT_INDEX, self._next_index)
         hooks.wrap(_torch_private.LoaderIterator, "__next__", self._next)
+
+    def has_waiting_batch(self) -> bool:
+        """False between epochs, where a script may draw its next samples. A loader may be asked one batch ahead."""
+        for one in (*self._passes.values(), *self._used_passes[-1:]):
+            if one.is_waiting and (not one.has_stopped or one in self._used_passes):
+                return True
+        return False
 
     def as_used(self, batch: Yielded) -> LoadedBatch:
         one = batch.loader_pass
@@ -118,7 +131,8 @@ class LoaderProbe:
         return LoaderPass(loader.dataset, epoch, has_indices=fingerprint is not None)
 
     def _next_index(self, original: Callable[..., Any], iterator: Any) -> Any:
-        indices = original(iterator)
+        with self._loading():
+            indices = original(iterator)
         if iterator in self._passes:
             self._passes[iterator].indices.append(indices)
         return indices
@@ -131,7 +145,7 @@ class LoaderProbe:
             with self._loading():
                 batch = original(iterator)
         except StopIteration:
-            one.is_finished = True
+            one.is_finished = one.has_stopped = True
             raise
         indices = one.indices.popleft() if one.indices else None
         self.yielded += 1
@@ -139,7 +153,7 @@ class LoaderProbe:
             batch = self._replace_batch(self.yielded, batch)
             samples = _samples(batch, _in_dataset(indices, one))
             self._on_batch(Yielded(self.yielded, one.position, one, samples), batch)
-        one.position += 1
+        one.position, one.is_waiting = one.position + 1, True
         one.is_finished = one.position == one.epoch.batches
         return batch
 

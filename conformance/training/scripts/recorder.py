@@ -147,8 +147,12 @@ class ScriptRecorder(Recorder):
         return not (self._is_child or self._loaders.is_loading or self.is_measuring)
 
     def is_noise(self) -> bool:
-        """Without a loader, a draw outside the model may choose or make the samples, unless it copies their shape."""
-        return self.is_followed() and (self.depth > 0 or self._loaders.yielded > 0 or self._flow.is_drawing_like)
+        """A draw outside the model may choose or make the samples, unless it copies a shape or a batch is at hand."""
+        if not self.is_followed():
+            return False
+        if self.depth > 0 or self._flow.is_drawing_like or self._loaders.has_waiting_batch():
+            return True
+        return self._loaders.yielded > 0 and self.update is not None and not self._is_over()
 
     def reached(self, marks: Iterable[Any]) -> None:
         """A backward has come to something that was computed from these. Each counts for the first update alone."""
@@ -159,6 +163,7 @@ class ScriptRecorder(Recorder):
                 continue
             self._used.add(mark)
             if isinstance(mark, Yielded):
+                mark.note_use()
                 self._used_batches.append(mark)
             elif isinstance(mark, Observation):
                 self.update.added_noise.append(mark)
