@@ -56,7 +56,7 @@ class ExpectedHistory:
         closeness = Closeness()
         for index, initial in enumerate(self.initial_weights):
             allowed = tolerance.rule(unmasked[index], noisy[index], initial, defaults["lr"])
-            closeness.add_course(f"params[{index}]", actual[index], expected[index], allowed)
+            closeness.add_steps(f"params[{index}]", actual[index], expected[index], allowed)
         closeness.conclude()
 
     def _within_least_tolerance(self, actual: list[Tensor], expected: list[Tensor], unmasked: list[Tensor]) -> bool:
