@@ -51,8 +51,8 @@ def designs(settings: Settings) -> list[Design]:
         "damage": Feature(("", *cases.DAMAGES), path="Resume_damage"),
     }
     constraints: list[Callable[..., bool]] = [
-        # Two numbers offer nothing to tie or freeze. In 16 bits their gradients, being sums that nearly cancel,
-        # have more round-off than the noise stands for.
+        # The tiny model has two numbers, and nothing to tie or freeze. Their gradients are sums that nearly cancel, so
+        # in 16 bits they have more round-off than the tolerance allows.
         lambda model, tied: model != "tiny" or not tied,
         lambda model, frozen: model != "tiny" or not frozen,
         lambda model, precision: model != "tiny" or precision == "float32",
@@ -76,7 +76,9 @@ def designs(settings: Settings) -> list[Design]:
     ]
 
     def build(row: Row, details: random.Random) -> Job:
-        ranks = details.choice(_resized(row["ranks"], row["resize"], with_folder)) if row["resize"] else 0
+        ranks = 0
+        if row["resize"]:
+            ranks = details.choice(_resized(row["ranks"], row["resize"], with_folder))
         ops = _ops(row, Resume(ranks, row["order"], row["damage"]), details)
         return Job(details.randrange(100), ops=ops, **fields(row, Job))
 
@@ -84,42 +86,72 @@ def designs(settings: Settings) -> list[Design]:
         return Recovery(resumed=row["resumed"])
 
     return [
-        Design((Job, Resume), features, constraints, build, ("trainer.step",), read=_read, density=0.3),
+        Design((Job, Resume), features, constraints, build, ("trainer.step",), read=_read_features, density=0.3),
         Design((Recovery,), {"resumed": (False, True)}, [], build_recovery, ("trainer.loss-scale",)),
     ]
 
 
-def _read(case: Job) -> Iterator[tuple[str, Any]]:
-    signs = "".join(
-        "s" * op.times if isinstance(op, Steps) else {Save: "!", Resume: "|"}.get(type(op), "o") for op in case.ops
-    )
-    overflows = tuple(step for step, sign in enumerate(signs.replace("!", "").replace("|", ""), 1) if sign == "o")
-    yield from (("history", name) for name, history in _HISTORIES.items() if history == signs.replace("o", "s"))
-    yield from (("overflow", name) for name, steps in _OVERFLOWS.items() if steps == overflows)
-    yield from (
-        ("resize", "fewer" if size < case.ranks else "more") for size in case.stages(case.ranks) if size != case.ranks
-    )
+def _read_features(case: Job) -> Iterator[tuple[str, Any]]:
+    """The values of the features that are no fields of the case, as far as its operations match one."""
+    history = ""
+    overflowing_steps = []
+    for op in case.ops:
+        if isinstance(op, Steps):
+            history += "s" * op.times
+        elif isinstance(op, Save):
+            history += "!"
+        elif isinstance(op, Resume):
+            history += "|"
+        else:
+            history += "s"
+            overflowing_steps.append(history.count("s"))
+    for name, known in _HISTORIES.items():
+        if known == history:
+            yield "history", name
+    for name, steps in _OVERFLOWS.items():
+        if steps == tuple(overflowing_steps):
+            yield "overflow", name
+    for size in case.stages(case.ranks):
+        if size < case.ranks:
+            yield "resize", "fewer"
+        elif size > case.ranks:
+            yield "resize", "more"
 
 
 def _resized(ranks: int, resize: str, sizes: Sequence[int]) -> list[int]:
-    return [size for size in sizes if (size < ranks if resize == "fewer" else size > ranks)]
+    if resize == "fewer":
+        return [size for size in sizes if size < ranks]
+    return [size for size in sizes if size > ranks]
 
 
-def _ops(row: Row, change: Resume, details: random.Random) -> list[Op]:
-    history, step = _HISTORIES[row["history"]], 0
+def _ops(row: Row, changing_resume: Resume, details: random.Random) -> list[Op]:
+    """`changing_resume` takes the place of one of the history's resumes."""
+    history = _HISTORIES[row["history"]]
+    resumes = [index for index, sign in enumerate(history) if sign == "|"]
     # Damage ends a case. Any other change may come at the first resume, so that a plain one follows it.
-    resumes = [at for at, sign in enumerate(history) if sign == "|"]
-    changing = details.choice(resumes[-1:] if change.damage else resumes) if resumes else None
+    if changing_resume.damage:
+        resumes = resumes[-1:]
+    changing_index = details.choice(resumes) if resumes else None
+
     ops: list[Op] = []
-    for at, sign in enumerate(history):
-        step += sign == "s"
-        if sign != "s":
-            ops.append(Save() if sign == "!" else change if at == changing else Resume())
-        elif step in _OVERFLOWS[row["overflow"]]:
-            value, element = details.choice(("inf", "-inf", "nan")), details.choice((None, 0, 5, -1))
-            ops.append(Overflow(details.randrange(4), details.randrange(3), value, element))
-        elif ops and isinstance(ops[-1], Steps):
-            ops[-1] = Steps(ops[-1].times + 1)
+    step = 0
+    for index, sign in enumerate(history):
+        if sign == "!":
+            ops.append(Save())
+        elif sign == "|":
+            ops.append(changing_resume if index == changing_index else Resume())
         else:
-            ops.append(Steps())
+            step += 1
+            if step in _OVERFLOWS[row["overflow"]]:
+                ops.append(_overflow(details))
+            elif ops and isinstance(ops[-1], Steps):
+                ops[-1] = Steps(ops[-1].times + 1)
+            else:
+                ops.append(Steps())
     return ops
+
+
+def _overflow(details: random.Random) -> Overflow:
+    value = details.choice(("inf", "-inf", "nan"))
+    element = details.choice((None, 0, 5, -1))
+    return Overflow(rank=details.randrange(4), piece=details.randrange(3), value=value, element=element)

@@ -10,9 +10,9 @@ from conformance.clauses import ownership
 from conformance.clauses.ownership import OwnedFeature
 from conformance.clauses.subject import Subject
 from conformance.errors import UsageError
-from conformance.parts.trainer import batches, damage, models, recipes, script
+from conformance.parts.trainer import batches, damage, models, recipes, timeline
 from conformance.parts.trainer.cases import BY_PIECE, MODELS, Job, Overflow, Resume, Steps
-from conformance.parts.trainer.judge import Judge
+from conformance.parts.trainer.plain import PlainRun
 from conformance.runner.settings import Settings
 from properties.generation import generated_cases
 
@@ -42,9 +42,9 @@ def test_a_case_without_its_overflows_still_reaches_its_last_step():
     assert ownership.without(case, {OwnedFeature("trainer.overflow", "Overflow")}).ops == [Steps(), Steps(), Steps(2)]
 
 
-def judge(case, ranks=2):
-    moments = [moment for stage in script.stages(case, ranks) for moment in stage.moments]
-    return Judge(Subject(None, torch.device("cpu")), case, moments)
+def plain_run(case, ranks=2):
+    steps = timeline.all_steps(timeline.stages(case, ranks))
+    return PlainRun(Subject(None, torch.device("cpu")), case, steps)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
@@ -52,31 +52,32 @@ def judge(case, ranks=2):
 def test_steps_lie_on_both_sides_of_the_limit_and_half_an_update_would_show(model, precision):
     for seed in range(3):
         case = Job(seed, model=model, precision=precision, clip=True)
-        found, limit = judge(case), recipes.LIMIT * batches.unit(case)
-        assert min(found.norms) < limit < max(found.norms)
-        assert found.baseline.tells_half_an_update()
+        found, limit = plain_run(case), recipes.MAX_GRAD_NORM * batches.gradient_scale(case)
+        assert min(found.gradient_norms) < limit < max(found.gradient_norms)
+        assert found.baseline.detects_half_an_update()
 
 
-def test_the_judge_by_hand():
+def test_the_plain_run_by_hand():
     case = Job(model="tiny", items="empty", micro_batches=2, ops=[Steps(1)])
-    moment = script.stages(case, 2)[0].moments[0]
-    pieces = [piece for rank in range(2) for piece in batches.of_rank(case, moment, rank)]
+    step = timeline.stages(case, 2)[0].steps[0]
+    pieces = [piece for rank in range(2) for piece in batches.of_rank(case, step, rank)]
     model = models.build(case)
     assert math.isnan(recipes.loss(model, pieces[-1]).item())
     items = [batches.count(piece) for piece in pieces[:-1]]
     (sum(n * recipes.loss(model, piece) for n, piece in zip(items, pieces, strict=False)) / sum(items)).backward()
-    assert judge(case).baseline.course[1]["gain"].item() == pytest.approx((model.gain - 0.1 * model.gain.grad).item())
+    expected = model.gain - 0.1 * model.gain.grad
+    assert plain_run(case).baseline.weights[1]["gain"].item() == pytest.approx(expected.item())
 
 
-def test_a_branch_that_only_empty_pieces_take_rests():
-    found = judge(Job(items="empty", micro_batches=2, branches=BY_PIECE, optimizer="adamw"))
-    assert all(f"branches.{BY_PIECE.index('empty-pieces')}.weight" in names for names in found.resting.values())
+def test_a_branch_that_only_empty_pieces_take_is_not_updated():
+    found = plain_run(Job(items="empty", micro_batches=2, branches=BY_PIECE, optimizer="adamw"))
+    assert all(f"branches.{BY_PIECE.index('empty-pieces')}.weight" in names for names in found.untouched.values())
 
 
-def test_damage_strikes_each_file():
+def test_each_file_is_damaged_in_turn():
     files, earlier = {"meta": b"new meta", "rank0": b"zero", "rank1": b"one!"}, {"meta": b"old meta", "rank0": b"zero"}
-    assert [set(files) - set(left) for _, left in damage.damaged(files, "missing", earlier)] == [{n} for n in files]
-    assert [left["meta"] for _, left in damage.damaged(files, "stale", earlier)] == [b"old meta"]
-    exchanged = [(left["rank0"], left["rank1"]) for _, left in damage.damaged(files, "exchanged", earlier)]
+    assert [set(files) - set(left) for _, left in damage.variants(files, "missing", earlier)] == [{n} for n in files]
+    assert [left["meta"] for _, left in damage.variants(files, "stale", earlier)] == [b"old meta"]
+    exchanged = [(left["rank0"], left["rank1"]) for _, left in damage.variants(files, "exchanged", earlier)]
     assert exchanged == [(b"one!", b"zero"), (b"zero", b"zero")]
-    assert {left["meta"] for _, left in damage.damaged(files, "cut", earlier)} == {b"new meta", b"new "}
+    assert {left["meta"] for _, left in damage.variants(files, "cut", earlier)} == {b"new meta", b"new "}

@@ -1,4 +1,4 @@
-"""The one training loop. Whatever trains a model in the suite is this, or overrides a stage of it."""
+"""The training loop of the suite's own models. A subclass overrides the methods in which it differs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,14 +25,11 @@ class Loop:
         self.differentiate(number)
         self.update(number)
 
-    def train(self, *numbers: int) -> None:
-        for number in numbers:
-            self.step(number)
-
     def differentiate(self, number: int) -> Tensor | None:
         """All of a step but the update. Returns the loss, so that it can serve as an optimizer's closure."""
         self.clear(number)
-        if (loss := self.forward(number)) is not None:
+        loss = self.forward(number)
+        if loss is not None:
             self.backward(number, loss)
         return loss
 
@@ -47,6 +44,7 @@ class Loop:
         loss.backward()
 
     def update(self, number: int) -> None:
-        for part in (self.optimizer, self.scheduler):
-            if part is not None:
-                part.step()
+        if self.optimizer is not None:
+            self.optimizer.step()
+        if self.scheduler is not None:
+            self.scheduler.step()

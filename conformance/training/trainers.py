@@ -8,7 +8,7 @@ from torch import Tensor
 
 from conformance.compare.gathering import whole
 
-from .baseline import Weights
+Weights = dict[str, Tensor]
 
 
 class _Copies(dict[str, Tensor]):

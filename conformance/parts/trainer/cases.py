@@ -1,4 +1,7 @@
-"""A trainer case: a model, a recipe and a list of operations. Any of them combine, and each feature names its owner."""
+"""A trainer case: a model, a recipe and a list of operations. Any of them combine.
+
+Each feature names its owner, which is the clause that fails if that feature is faulty.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -34,6 +37,15 @@ ORDERS = ("swapped", "reversed")  # the first exchanges layers of equal shapes
 DAMAGES = ("missing", "cut", "exchanged", "stale")
 
 
+def optimizers_with_options() -> list[tuple[str, str]]:
+    """Each option, with each optimizer that it is tried on."""
+    pairs = []
+    for option, optimizers in OPTIONS.items():
+        for optimizer in optimizers:
+            pairs.append((optimizer, option))
+    return pairs
+
+
 class Op(Operation):
     pass
 
@@ -43,21 +55,21 @@ class Steps(Op):
     times: int = count(1)
 
 
-class _OddStep(Op):
+class _Float16Step(Op):
     def plain(self) -> list[Op]:
-        """Or a fault of another feature that shows only in a late step would seem to need this one."""
+        """It becomes an ordinary step. If it were dropped, a fault that shows in a late step would seem to need it."""
         return [Steps()]
 
 
 @dataclass(frozen=True)
-class Surge(_OddStep):
-    """A step in float16 whose gradient is finite, but overflows under the loss scale. The judge stops before it."""
+class Surge(_Float16Step):
+    """A step in float16 whose gradient is finite, but overflows under the loss scale. Plain PyTorch stops before it."""
 
     owner = "trainer.mixed"
 
 
 @dataclass(frozen=True)
-class Overflow(_OddStep):
+class Overflow(_Float16Step):
     """A step in float16 with `value` in one micro-batch of one rank. Indices wrap around.
 
     It goes into the loss, or with `element` into that element of one gradient.
@@ -104,8 +116,8 @@ class Job(Case):
     tied: str = owned("trainer.tied", "")
     modal: bool = owned("trainer.mode", False)  # the model has dropout and batch normalisation
     running: bool = owned("trainer.buffers", False)  # it has buffers that only a checkpoint can bring back
-    identical: bool = owned("trainer.ranks", False)  # the ranks must agree to the bit, and not just with the judge
-    apart: bool = owned("trainer.start", False)
+    identical: bool = owned("trainer.ranks", False)  # the ranks must agree to the bit, not just within round-off
+    apart: bool = owned("trainer.start", False)  # each rank builds its model with other values
     branches: tuple[str, ...] = owned("trainer.unused", ())
     items: str = owned("trainer.uneven", "", by_value=True)
     precision: str = owned("trainer.mixed", "float32", by_value=True)
@@ -116,12 +128,15 @@ class Job(Case):
         return self.ranks in (0, world_size)
 
     def on(self, world_size: int) -> Self:
-        return replace(self, ranks=self.ranks and world_size)
+        if self.ranks == 0:
+            return self
+        return replace(self, ranks=world_size)
 
     def stages(self, world_size: int) -> list[int]:
         sizes = [world_size]
         for op in self.effective().ops:
-            sizes += [op.ranks or sizes[-1]] if isinstance(op, Resume) else []
+            if isinstance(op, Resume):
+                sizes.append(op.ranks or sizes[-1])
         return sizes
 
     @property
@@ -129,12 +144,21 @@ class Job(Case):
         return any(isinstance(op, Save | Resume) for op in self.ops)
 
     def effective(self) -> Self:
+        """The case without the features that can have no effect in it."""
         ops: list[Op] = []
+        has_damage = False
         for op in self.ops:
-            ended = any(isinstance(earlier, Resume) and earlier.damage for earlier in ops)
-            needless = isinstance(op, _OddStep) and self.precision != "float16"
-            ops += op.plain() if needless or (ended and isinstance(op, Save | Resume)) else [op]
-        case = replace(self, ops=ops, magnitude="" if self.precision == "float32" else self.magnitude)
+            lacks_loss_scale = isinstance(op, _Float16Step) and self.precision != "float16"
+            follows_damage = has_damage and isinstance(op, Save | Resume)
+            if lacks_loss_scale or follows_damage:
+                ops += op.plain()
+                continue
+            ops.append(op)
+            if isinstance(op, Resume) and op.damage:
+                has_damage = True
+        case = replace(self, ops=ops)
+        if self.precision == "float32":
+            case = replace(case, magnitude="")
         if self.optimizer not in OPTIONS.get(self.option, ()):
             case = replace(case, option="")
         if self.items == "empty":  # a rank without items may run no forward, and so miss an update of the buffers

@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 Files = dict[str, bytes]  # by their path in the folder
-_MOST = 8  # files that are damaged in turn
+_MOST_VARIANTS = 8
 
 
 def read(folder: Path) -> Files:
-    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            files[str(path.relative_to(folder))] = path.read_bytes()
+    return files
 
 
 def write(folder: Path, files: Files) -> None:
@@ -26,27 +30,41 @@ def copy(folder: Path, to: Path) -> None:
     shutil.copytree(folder, to)
 
 
-def damaged(files: Files, kind: str, earlier: Files) -> list[tuple[str, Files]]:
-    """Each way in which this kind of damage can strike, in words and as the files that it leaves."""
-    ways = [
-        (words, result) for name in files for words, result in _strike(files, name, kind, earlier) if result != files
-    ]
-    return ways if len(ways) <= _MOST else [ways[at * (len(ways) - 1) // (_MOST - 1)] for at in range(_MOST)]
+def variants(files: Files, kind: str, earlier: Files) -> list[tuple[str, Files]]:
+    """The checkpoint with this kind of damage done to each file in turn, and a description of each.
+
+    `earlier` has the files of the save before. Of many variants, an evenly spaced sample is returned.
+    """
+    found = []
+    for name in files:
+        for description, damaged in _damage_file(files, name, kind, earlier):
+            if damaged != files:
+                found.append((description, damaged))
+    if len(found) <= _MOST_VARIANTS:
+        return found
+    return [found[index * (len(found) - 1) // (_MOST_VARIANTS - 1)] for index in range(_MOST_VARIANTS)]
 
 
-def _strike(files: Files, name: str, kind: str, earlier: Files) -> Iterator[tuple[str, Files]]:
+def _damage_file(files: Files, name: str, kind: str, earlier: Files) -> Iterator[tuple[str, Files]]:
     if kind == "missing":
         yield f"without {name}", {other: content for other, content in files.items() if other != name}
-    if kind == "cut":
+    elif kind == "cut":
         size = len(files[name])
-        for kept in sorted(
-            {size // 2, max(size - 4, 0)}
-        ):  # without its last number, a raw file still has a fitting size
+        without_last_number = max(size - 4, 0)  # a file of raw float32 values then still has a plausible size
+        for kept in sorted({size // 2, without_last_number}):
             yield f"with {name} cut to {kept} of its {size} bytes", files | {name: files[name][:kept]}
-    if kind == "stale" and name in earlier:
+    elif kind == "stale" and name in earlier:
         yield f"with {name} left from an earlier save", files | {name: earlier[name]}
-    # The files of two ranks have the same name but for its numbers.
-    siblings = [other for other in files if other > name and re.sub(r"\d+", "", other) == re.sub(r"\d+", "", name)]
-    for other in siblings[:1] if kind == "exchanged" else ():
-        yield f"with {name} and {other} exchanged", files | {name: files[other], other: files[name]}
-        yield f"with {name} in place of {other}", files | {other: files[name]}
+    elif kind == "exchanged":
+        other = _file_of_next_rank(files, name)
+        if other is not None:
+            yield f"with {name} and {other} exchanged", files | {name: files[other], other: files[name]}
+            yield f"with {name} in place of {other}", files | {other: files[name]}
+
+
+def _file_of_next_rank(files: Files, name: str) -> str | None:
+    """The files of two ranks have the same name but for its numbers."""
+    for other in files:
+        if other > name and re.sub(r"\d+", "", other) == re.sub(r"\d+", "", name):
+            return other
+    return None

@@ -16,7 +16,7 @@ _MOST_STEPS = 32
 _WIDE_ROWS = 53_003  # just beyond DDP's first bucket of 1 MiB
 
 
-class _Poison(torch.autograd.Function):
+class _AddToGradient(torch.autograd.Function):
     """Passes a parameter through, and adds to its gradient."""
 
     @staticmethod
@@ -40,7 +40,7 @@ class _Attention(nn.Module):
 
 
 class _Wide(nn.Module):
-    """Its gradient is not zero at both ends, so that a lost head or tail of a buffer shows."""
+    """Its gradient is not zero at both ends, so that it shows if the start or the end of a bucket is lost."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class _Wide(nn.Module):
         return hidden + self.table[:: (_WIDE_ROWS - 1) // 2].sum(0)
 
 
-class _Modal(nn.Module):
+class _ModeDependent(nn.Module):
     """Dropout and batch normalisation, which show the model's mode and yet do not depend on the split.
 
     The dropout drops everything, and the statistics are those of a constant.
@@ -64,10 +64,10 @@ class _Modal(nn.Module):
         return hidden + self.dropout(hidden) + self.norm(constant) / 4
 
 
-class _Running(nn.Module):
+class _RunningBuffers(nn.Module):
     """Buffers that a forward updates, and that later steps read. Their names are those of batch normalisation.
 
-    Each step writes to a place of its own, so neither the rows nor the number of forwards in a step matter.
+    Each step writes to a row of its own, so neither the batch nor the number of forwards in a step matter.
     """
 
     running_mean: Tensor
@@ -81,20 +81,31 @@ class _Running(nn.Module):
         self.register_buffer("scratch", torch.full((WIDTH,), 0.125), persistent=False)
 
     def forward(self, hidden: Tensor, constant: Tensor, step: int) -> Tensor:
-        at = step % _MOST_STEPS
-        self.running_mean[at] = constant[step % LENGTH]
-        self.num_batches_tracked[at] = 1
-        earlier = self.running_mean[:at].sum(0) + self.num_batches_tracked[:at].sum() * self.scratch
+        row = step % _MOST_STEPS
+        self.running_mean[row] = constant[step % LENGTH]
+        self.num_batches_tracked[row] = 1
+        earlier = self.running_mean[:row].sum(0) + self.num_batches_tracked[:row].sum() * self.scratch
         return hidden + earlier / 2
 
 
-def _lay_out(layout: str, *layers: nn.Linear) -> None:
+def _set_memory_layout(layout: str, *layers: nn.Linear) -> None:
     for layer, memory in zip(layers, torch.empty(len(layers), WIDTH, WIDTH), strict=True):
-        if layout in ("transposed", "sliced"):
-            layer.weight = nn.Parameter(memory.clone().mT if layout == "transposed" else memory)
+        if layout == "transposed":
+            layer.weight = nn.Parameter(memory.clone().mT)
+        elif layout == "sliced":
+            layer.weight = nn.Parameter(memory)
 
 
-class Network(nn.Module):
+def _in_order(names: list[str], order: str) -> list[str]:
+    if order == "reversed":
+        return names[::-1]
+    if order == "swapped":
+        partners = {"first": "second", "second": "first", "embed": "head", "head": "embed"}
+        return [partners.get(name, name) for name in names]
+    return names
+
+
+class TokenModel(nn.Module):
     """Its activations are smooth, so that a rounding cannot flip one. `order` changes how it declares its layers."""
 
     position: Tensor
@@ -111,20 +122,15 @@ class Network(nn.Module):
         layers["head"] = nn.Linear(WIDTH, VOCABULARY, bias=False)
         if case.tied and case.tied != "module":
             layers["head"].weight = layers["embed"].weight
-        _lay_out(case.layout, layers["first"], layers["second"])
+        _set_memory_layout(case.layout, layers["first"], layers["second"])
         self.temperature = nn.Parameter(torch.empty(())) if case.layout == "scalar" else None
-        swapped = {"first": "second", "second": "first", "embed": "head", "head": "embed"}
-        orders = {
-            "": list(layers),
-            "reversed": list(layers)[::-1],
-            "swapped": [swapped.get(one, one) for one in layers],
-        }
-        for name in orders[order]:
+        for name in _in_order(list(layers), order):
             self.add_module(name, layers[name])
-        self.modal = _Modal() if case.modal else None
-        self.running = _Running() if case.running else None
-        for name in FROZEN if case.frozen else ():
-            self.get_parameter(name).requires_grad_(False)
+        self.modal = _ModeDependent() if case.modal else None
+        self.running = _RunningBuffers() if case.running else None
+        if case.frozen:
+            for name in FROZEN:
+                self.get_parameter(name).requires_grad_(False)
 
     def forward(self, ids: Tensor, routes: Tensor, poison: Tensor, step: Tensor) -> Tensor:
         layers: Any = self
@@ -137,11 +143,12 @@ class Network(nn.Module):
         for branch, route in zip(layers.branches, routes.unbind(1), strict=True):
             if route.any():
                 hidden = hidden + branch(hidden).tanh() * (route == USE)[:, None, None]
-        hidden = hidden if self.temperature is None else hidden * self.temperature.exp()
-        return layers.head(hidden) + _Poison.apply(self.shift, poison.sum(0))
+        if self.temperature is not None:
+            hidden = hidden * self.temperature.exp()
+        return layers.head(hidden) + _AddToGradient.apply(self.shift, poison.sum(0))
 
 
-class Tiny(nn.Module):
+class TinyModel(nn.Module):
     """Two parameters of one element each, and one for each branch. A rank may so hold none that a step uses."""
 
     table: Tensor
@@ -149,35 +156,54 @@ class Tiny(nn.Module):
     def __init__(self, case: Job, order: str) -> None:
         super().__init__()
         self.register_buffer("table", torch.empty(2, VOCABULARY, VOCABULARY))
-        for name in ("gain", "shift", *(f"branch{at}" for at in range(len(case.branches))))[:: -1 if order else 1]:
+        names = ["gain", "shift"] + [f"branch{index}" for index in range(len(case.branches))]
+        if order:
+            names.reverse()
+        for name in names:
             self.register_parameter(name, nn.Parameter(torch.empty(1)))
 
     def forward(self, ids: Tensor, routes: Tensor, poison: Tensor, step: Tensor) -> Tensor:
-        shift = _Poison.apply(self.get_parameter("shift"), poison.sum())
+        shift = _AddToGradient.apply(self.get_parameter("shift"), poison.sum())
         logits = 4 * (self.table[0, ids] * self.get_parameter("gain") + self.table[1, ids] * shift)
-        for at, route in enumerate(routes.unbind(1)):
+        for index, route in enumerate(routes.unbind(1)):
             if route.any():
-                branch = self.table[at % 2, ids].roll(at + 1, -1) * self.get_parameter(f"branch{at}")
+                branch = self.table[index % 2, ids].roll(index + 1, -1) * self.get_parameter(f"branch{index}")
                 logits = logits + branch * (route == USE)[:, None, None]
         return logits
 
 
-def build(case: Job, order: str = "", life: int = 0, rank: int = 0) -> nn.Module:
-    """On the CPU. A trainer of a later `life` gets other weights, and with `apart` so does each rank."""
-    model = (Tiny if case.model == "tiny" else Network)(case, order)
-    named = dict(model.named_parameters(remove_duplicate=False))
-    # By name, so that a tied weight gets the same values in any order.
-    for name, tensor in sorted([*named.items(), *model.named_buffers(recurse=False)], key=lambda pair: pair[0]):
+def build(case: Job, order: str = "", restarts: int = 0, rank: int = 0) -> nn.Module:
+    """On the CPU. It gets other weights after each restart, and with `case.apart` on each rank."""
+    model = TinyModel(case, order) if case.model == "tiny" else TokenModel(case, order)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    tensors = parameters | dict(model.named_buffers(recurse=False))
+    rank_seed = rank if case.apart else 0
+    for name in sorted(tensors):  # so that a tied weight gets the same values in any order
+        tensor = tensors[name]
+        # Only the cases of `trainer.buffers` demand that a checkpoint brings buffers back.
+        restart_seed = restarts if name in parameters or case.running else 0
         shape = tensor.shape if tensor.numel() < 1000 else tensor.shape[1:]  # a large one repeats one row
-        values = (
-            normal(shape, torch.float32, case.seed, name, rank * case.apart, life * (name in named or case.running)) / 3
-        )
-        # What 16 bits can hold, since a trainer may derive its float32 weights from a model that it has cast.
-        tensor.detach().copy_(values if case.precision == "float32" else (values * 64).round() / 64)
+        values = normal(shape, torch.float32, case.seed, name, rank_seed, restart_seed) / 3
+        if case.precision != "float32":
+            # Values that 16 bits can hold, since a trainer may derive its float32 weights from a model that it cast.
+            values = (values * 64).round() / 64
+        tensor.detach().copy_(values)
     return model
 
 
+def aliases(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter. A tied one has several."""
+    names: dict[Tensor, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return list(names.values())
+
+
 def summary(case: Job) -> str:
-    names = ("layout", "frozen", "tied", "modal", "running", "branches", "apart", "items", "magnitude")
-    traits = {name: getattr(case, name) for name in names}
-    return ", ".join([case.model, *(f"{name}: {value}" for name, value in traits.items() if value)])
+    """For the transcript: the model, and the features that the case turns on."""
+    entries = [case.model]
+    for name in ("layout", "frozen", "tied", "modal", "running", "branches", "apart", "items", "magnitude"):
+        value = getattr(case, name)
+        if value:
+            entries.append(f"{name}: {value}")
+    return ", ".join(entries)

@@ -1,4 +1,4 @@
-"""The recipe that a case describes. Its functions are a module's, so that a trainer may pickle it."""
+"""The recipe that a case describes. Its functions are defined at module level, so that a trainer may pickle it."""
 
 import dataclasses
 import textwrap
@@ -12,12 +12,12 @@ from torch.optim import lr_scheduler
 import reference
 from conformance.clauses.transcript import call
 
-from . import batches
+from . import batches, models
 from .batches import NO_ITEM, Batch
 from .cases import Job
 
-LIMIT = 1.5  # of the gradient's norm, in units
-# A large `eps` keeps the adaptive rules from hiding the gradient's scale, and from making steps of round-off.
+MAX_GRAD_NORM = 1.5  # times `batches.gradient_scale`
+# A large `eps` keeps the adaptive rules from hiding the gradient's scale, and from turning round-off into whole steps.
 _OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], dict[str, Any]]] = {
     "sgd": (optim.SGD, {"lr": 0.1}),
     "momentum": (optim.SGD, {"lr": 0.05, "momentum": 0.8, "dampening": 0.2, "weight_decay": 0.05}),
@@ -39,27 +39,31 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _BY_GROUP = ("maximize", "nesterov")  # where there are two groups, only one of them has these
 _SMALL_UPDATES = 2.0**-8  # of the rate: a step is then below half an ulp of most weights in float16
 
-# What each backward was started with, which shows the loss scale. Whoever runs a step empties it.
-factors: list[float] = []
+# The gradient that reached the loss in each backward, which shows the loss scale. Whoever runs a step empties it.
+loss_factors: list[float] = []
 
 
 def loss(model: Any, batch: Batch) -> Tensor:
-    """Of no items it is NaN, and so are its gradients."""
-    logits, labels = model(batch["ids"], batch["routes"], batch["poison"], batch["step"]).float(), batch["labels"]
-    each = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+    """The mean over the items. With no items it is NaN, and so are its gradients."""
+    logits = model(batch["ids"], batch["routes"], batch["poison"], batch["step"]).float()
+    labels = batch["labels"]
+    losses = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
     # The term of zero lets the division reach the gradients even where cross_entropy ignores every item.
-    return (each * batch["gain"].float() + 0 * logits[..., 0]).sum() / (labels != NO_ITEM).sum()
+    return (losses * batch["gain"].float() + 0 * logits[..., 0]).sum() / (labels != NO_ITEM).sum()
 
 
-def watched_loss(model: Any, batch: Batch) -> Tensor:
+def recording_loss(model: Any, batch: Batch) -> Tensor:
+    """The same, and its backward adds to `loss_factors`."""
     value = loss(model, batch)
     if value.requires_grad:
-        value.register_hook(lambda factor: factors.append(factor.item()))
+        value.register_hook(lambda factor: loss_factors.append(factor.item()))
     return value
 
 
 def _warm_up(step: int) -> float:
-    return (1 + step) / 4 if step < 4 else 1 / (step - 2)
+    if step < 4:
+        return (1 + step) / 4
+    return 1 / (step - 2)
 
 
 def warm_up(optimizer: optim.Optimizer) -> Any:
@@ -71,7 +75,7 @@ def _through_zero(step: int) -> float:
 
 
 def through_zero(optimizer: optim.Optimizer) -> Any:
-    """At a rate of zero the weights rest, and the optimizer's state goes on."""
+    """At a rate of zero the weights stay as they are, and the optimizer's state still changes."""
     return lr_scheduler.LambdaLR(optimizer, _through_zero)
 
 
@@ -92,15 +96,16 @@ _SCHEDULERS = {"": None, "warm-up": warm_up, "halving": halving, "one-cycle": on
 
 def recipe(case: Job, model: nn.Module, device: torch.device) -> reference.Recipe:
     """`model` only supplies names."""
-    algorithm, options = _OPTIMIZERS[case.optimizer][0], _options(case)
+    algorithm, _ = _OPTIMIZERS[case.optimizer]
+    options = _options(case)
     return reference.Recipe(
-        loss=watched_loss if case.precision == "float16" else loss,
+        loss=recording_loss if case.precision == "float16" else loss,
         count=batches.count if case.items else None,
         optimizer=algorithm,
         options=options,
         groups=_groups(case, model, options),
         scheduler=_SCHEDULERS[case.scheduler],
-        max_grad_norm=LIMIT * batches.unit(case) if case.clip else None,
+        max_grad_norm=MAX_GRAD_NORM * batches.gradient_scale(case) if case.clip else None,
         micro_batches=case.micro_batches,
         device=device,
         precision=case.precision,
@@ -110,15 +115,24 @@ def recipe(case: Job, model: nn.Module, device: torch.device) -> reference.Recip
 
 def _options(case: Job) -> dict[str, Any]:
     """Scaled so that the size of the gradients does not change the updates."""
-    (algorithm, options), unit = _OPTIMIZERS[case.optimizer], batches.unit(case)
+    algorithm, options = _OPTIMIZERS[case.optimizer]
     if case.option == "defaults":
         options = {name: value for name, value in options.items() if name in ("lr", "eps")}
     elif not _is_by_group(case):
         options = options | _OPTIONS.get(case.option, {})
-    scales = {"lr": 1 / unit if algorithm is optim.SGD else 1.0, "eps": unit, "initial_accumulator_value": unit**2}
-    scales["lr"] *= _SMALL_UPDATES if case.magnitude == "small-updates" else 1.0
-    scales["weight_decay"] = 1.0 if algorithm is optim.AdamW else unit
-    return {name: value * scales[name] if name in scales else value for name, value in options.items()}
+
+    scale = batches.gradient_scale(case)
+    factors = {"lr": 1.0, "eps": scale, "initial_accumulator_value": scale**2, "weight_decay": scale}
+    if algorithm is optim.SGD:
+        factors["lr"] = 1 / scale
+    if case.magnitude == "small-updates":
+        factors["lr"] *= _SMALL_UPDATES
+    if algorithm is optim.AdamW:  # its decay does not go through the gradient
+        factors["weight_decay"] = 1.0
+    scaled = dict(options)
+    for name in options.keys() & factors.keys():
+        scaled[name] *= factors[name]
+    return scaled
 
 
 def _is_by_group(case: Job) -> bool:
@@ -128,27 +142,44 @@ def _is_by_group(case: Job) -> bool:
 def _groups(case: Job, model: nn.Module, options: dict[str, Any]) -> list[dict[str, Any]] | None:
     if not case.groups:
         return None
-    aliases: dict[Tensor, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(parameter, []).append(name)
-    names = sorted((max if case.tied == "second-name" else min)(known) for known in aliases.values())
+    pick_name = max if case.tied == "second-name" else min
+    names = sorted(pick_name(aliases) for aliases in models.aliases(model))
     frozen = [name for name in names if not model.get_parameter(name).requires_grad]
     if case.frozen != "listed":
         names = [name for name in names if name not in frozen]
     if case.groups == "partial":
         names = [name for name in names if not name.startswith(("first.bias", "second.w", "again.w", "gain"))]
-    groups: list[dict[str, Any]] = [{"params": names}]
+
+    groups: list[dict[str, Any]] = []
+    if frozen and case.frozen == "alone":
+        groups.append({"params": frozen, "lr": 3 * options["lr"]})
     if case.groups != "one" and len(names) > 1:
-        # A zero, because a trainer might take it for an option that was not given.
-        own = {"lr": 0.4 * options["lr"]} | ({"weight_decay": 0.0} if "weight_decay" in options else {})
-        own |= {"momentum": 0.5} if "momentum" in options else {"betas": (0.5, 0.8)} if "betas" in options else {}
-        own |= _OPTIONS[case.option] if _is_by_group(case) else {}
-        groups = [{"params": names[1::2], **own}, {"params": names[::2]}]
-    return [{"params": frozen, "lr": 3 * options["lr"]}, *groups] if frozen and case.frozen == "alone" else groups
+        groups.append({"params": names[1::2], **_group_options(case, options)})
+        groups.append({"params": names[::2]})
+    else:
+        groups.append({"params": names})
+    return groups
+
+
+def _group_options(case: Job, defaults: dict[str, Any]) -> dict[str, Any]:
+    """For the one group that has options of its own."""
+    options = {"lr": 0.4 * defaults["lr"]}
+    if "weight_decay" in defaults:
+        options["weight_decay"] = 0.0  # a trainer might take a zero for an option that was not given
+    if "momentum" in defaults:
+        options["momentum"] = 0.5
+    elif "betas" in defaults:
+        options["betas"] = (0.5, 0.8)
+    if _is_by_group(case):
+        options |= _OPTIONS[case.option]
+    return options
 
 
 def summary(recipe: reference.Recipe) -> str:
-    """Its fields, but for those that are empty."""
-    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    shown = {name: getattr(value, "__name__", None) or repr(value) for name, value in values.items() if value}
+    """For the transcript: the fields that are not empty."""
+    shown = {}
+    for field in dataclasses.fields(recipe):
+        value = getattr(recipe, field.name)
+        if value:
+            shown[field.name] = getattr(value, "__name__", None) or repr(value)
     return textwrap.fill(call("Recipe", **shown), 110, subsequent_indent="    ")

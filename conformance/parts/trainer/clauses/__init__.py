@@ -1,4 +1,4 @@
-"""Importing this registers the clauses. They are listed from the plainest to the strictest, which decides the blame."""
+"""Importing this registers the clauses. Their order, simplest first, decides which one is blamed for a failure."""
 
 from . import (
     core,  # noqa: F401

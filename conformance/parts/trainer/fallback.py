@@ -12,24 +12,31 @@ from conformance.compare import tally
 
 from . import models, recipes
 from .cases import Job
-from .driver import Driver
+from .side import TrainerSide
 
 _PREFERRED = ("adamw", "adam", "amsgrad", "momentum", "adagrad", "sgd")  # those with state first
 
 
-def first_driver(subject: Subject, case: Job) -> Driver:
+def first_trainer(subject: Subject, case: Job) -> TrainerSide:
     """The first trainer of a case. Its `case` names the optimizer that it really has. Collective."""
     try:
-        return Driver(subject, case)
+        return TrainerSide(subject, case)
     except NotImplementedError:
         if case.no_stand_in:
             raise
-        offered = next((one for one in _candidates(case) if _is_offered(subject, one)), case)
-        if offered == case:  # it lacks something else
+        offered = _with_offered_optimizer(subject, case)
+        if offered == case:  # the library lacks something else, or offers no optimizer at all
             raise
-    transcript.remark("That optimizer is not offered, so another stands in.")
+    transcript.remark("That optimizer is not offered, so another is used.")
     tally.went_without("trainer.optimizers")
-    return Driver(subject, offered)
+    return TrainerSide(subject, offered)
+
+
+def _with_offered_optimizer(subject: Subject, case: Job) -> Job:
+    for candidate in _candidates(case):
+        if _is_offered(subject, candidate):
+            return candidate
+    return case
 
 
 def _candidates(case: Job) -> Iterator[Job]:
@@ -40,10 +47,10 @@ def _candidates(case: Job) -> Iterator[Job]:
 
 
 def _is_offered(subject: Subject, case: Job) -> bool:
-    plainest = Job(optimizer=case.optimizer, option=case.option)
+    optimizer_only = Job(optimizer=case.optimizer, option=case.option)
     with trusted():
-        model = models.build(plainest)
-        recipe = recipes.recipe(plainest, model, subject.device)
+        model = models.build(optimizer_only)
+        recipe = recipes.recipe(optimizer_only, model, subject.device)
     try:
         subject.impl.make_trainer(model, recipe)
     except NotImplementedError:
