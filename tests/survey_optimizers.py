@@ -3,7 +3,7 @@
     pip install --no-deps timm pytorch-optimizer opt_einsum
     python -m tests.survey_optimizers [--only GLOB ...] [--write docs/optimizers.md]
 
-Each finding goes to stderr in full. Without opt_einsum, the two Kron classes take minutes.
+Each result goes to stderr in full. Without opt_einsum, the two Kron classes take minutes.
 """
 
 import argparse
@@ -19,10 +19,11 @@ from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
-from conformance.checks.finding import Finding, verdict
-from conformance.checks.optimizer import DTYPES, TIMEOUT, examine
+from conformance.checks.optimizer import DTYPES, TIMEOUT, check_each_dtype
+from conformance.checks.optimizer.judge import COUPLED
 from conformance.errors import UsageError
 from conformance.ranks.user_workers import Workers
+from conformance.result import Result
 
 LIBRARIES = {"torch.optim": "torch", "timm.optim": "timm", "pytorch_optimizer": "pytorch-optimizer"}
 BEGIN, END = "<!-- survey -->\n", "<!-- end of survey -->\n"
@@ -71,6 +72,18 @@ def build(module, name, groups):
     return kind(groups, **{key: value for key, value in needed.items() if key in required})
 
 
+def check(target):
+    result = Result()
+    try:
+        for of_dtype in check_each_dtype(target, {}):
+            result.properties |= of_dtype.properties
+            result.notes += of_dtype.notes
+    except UsageError as error:
+        for dtype in DTYPES:
+            result.add(dtype, "cannot be judged", str(error))
+    return result
+
+
 def survey(module, only):
     results = {}
     with Workers(1, "cpu", TIMEOUT) as workers:
@@ -81,34 +94,39 @@ def survey(module, only):
             continue
         target = f"{module}:{name}" if takes_model else partial(build, module, name)
         start = time.monotonic()
-        try:
-            results[name] = list(examine(target, {}))
-        except UsageError as error:
-            results[name] = [Finding(dtype, "incomplete", str(error)) for dtype in DTYPES]
-        print(f"{module}:{name} ({time.monotonic() - start:.1f} s)", *results[name], sep="\n", file=sys.stderr)
+        results[name] = check(target)
+        print(f"{module}:{name} ({time.monotonic() - start:.1f} s)", results[name], sep="\n", file=sys.stderr)
     return results
 
 
 def section(distribution, results):
-    passed = [name for name, findings in results.items() if verdict(findings) == "passed"]
-    failed = [name for name, findings in results.items() if verdict(findings) == "failed"]
+    passed = [name for name, result in results.items() if result.verdict == "passed"]
+    failed = [name for name, result in results.items() if result.verdict == "failed"]
     unjudged = len(results) - len(passed) - len(failed)
     lines = [f"### {distribution} {version(distribution)}", ""]
     lines += [f"Of {len(results)} classes, {len(passed)} pass, {len(failed)} fail and {unjudged} cannot be judged.", ""]
     if failed or unjudged:
         lines += [f"| optimizer | {' | '.join(DTYPES)} | not restored, or why it is not judged |", "| --- " * 4 + "|"]
-        lines += [row(name, findings) for name, findings in results.items() if name not in passed] + [""]
-    if coupled := [name for name, findings in results.items() if any(finding.remark for finding in findings)]:
+        lines += [row(name, result) for name, result in results.items() if name not in passed] + [""]
+    coupled = [name for name, result in results.items() if COUPLED in " ".join(result.notes)]
+    if coupled:
         lines += [f"Couple their groups: {', '.join(coupled)}.", ""]
     return "\n".join([*lines, f"Pass in both dtypes: {', '.join(passed) or 'none'}.", ""])
 
 
-def row(name, findings):
-    lost = [f"`{path}`" for finding in findings if finding.status == "failed" for path in finding.lost]
-    unexplained = [one for one in findings if one.status == "incomplete" or (one.status == "failed" and not one.lost)]
-    remarks = dict.fromkeys([*lost, *(finding.reason.splitlines()[0] for finding in unexplained)])
-    text = ", ".join(remarks).replace("`optimizer.", "`").replace("|", "\\|")
-    return f"| `{name}` | {' | '.join(one.symptom or one.status for one in findings)} | {text} |"
+def row(name, result):
+    cells, lost, reasons = [], [], []
+    for entry in result.properties.values():
+        if entry.status == "holds":
+            cells.append("passed")
+            continue
+        cells.append(entry.stage or "incomplete")
+        if entry.origin:
+            lost += [f"`{path}`" for path in entry.origin.split(", ")]
+        else:
+            reasons.append(entry.text.splitlines()[0])
+    text = ", ".join(dict.fromkeys(lost + reasons)).replace("`optimizer.", "`").replace("|", "\\|")
+    return f"| `{name}` | {' | '.join(cells)} | {text} |"
 
 
 def main():
@@ -116,7 +134,8 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="GLOB", help="of MODULE:CLASS, as 'timm*:Ada*'")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="replace the survey in this page")
     args = parser.parse_args()
-    if missing := [name for module, name in LIBRARIES.items() if not importlib.util.find_spec(module.split(".")[0])]:
+    missing = [name for module, name in LIBRARIES.items() if not importlib.util.find_spec(module.split(".")[0])]
+    if missing:
         parser.error(f"first run: pip install --no-deps {' '.join(missing)}")
     if args.write and not (args.write.is_file() and all(mark in args.write.read_text() for mark in (BEGIN, END))):
         parser.error(f"{args.write} is not a page with the lines {BEGIN.strip()} and {END.strip()}")

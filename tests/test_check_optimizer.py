@@ -164,7 +164,15 @@ class HiddenCount(Momentum):
     [GlobalNoise, SecondOrder, Modes, ScalesTheLoss, torch.optim.SGD, torch.optim.SparseAdam, "torch.optim:Muon"],
 )
 def test_correct_optimizers_pass(optimizer):
-    check_optimizer(optimizer, **QUICK)
+    assert check_optimizer(optimizer, **QUICK).verdict == "passed"
+
+
+def test_the_result_has_an_entry_for_each_dtype():
+    with pytest.raises(AssertionError) as raised:
+        check_optimizer(torch.optim.NAdam, steps=6)
+    entries = raised.value.result.properties
+    assert {dtype: entry.status for dtype, entry in entries.items()} == {"float32": "holds", "bfloat16": "fails"}
+    assert entries["bfloat16"].origin == "optimizer.state[*]['mu_product']"
 
 
 def test_options_reach_the_constructor():
@@ -185,7 +193,7 @@ def test_options_reach_the_constructor():
     ],
 )
 def test_faults_are_caught_and_named(optimizer, message):
-    with pytest.raises(AssertionError, match=f"(?s)float32: failed.*{message}"):
+    with pytest.raises(AssertionError, match=f"(?s)float32 fails.*{message}"):
         check_optimizer(optimizer, **QUICK)
 
 
@@ -194,10 +202,9 @@ def test_a_hang_in_the_load_fails():
         check_optimizer(Hangs, timeout=3, **QUICK)
 
 
-@pytest.mark.parametrize(("optimizer", "state"), [(WideState, "scale"), (torch.optim.NAdam, "mu_product")])
-def test_state_that_the_load_rounds(optimizer, state):
-    with pytest.raises(AssertionError, match=rf"(?s)float32: passed.*bfloat16: failed.*'{state}'\]: float32 became bf"):
-        check_optimizer(optimizer, steps=6)
+def test_state_that_the_load_rounds():
+    with pytest.raises(AssertionError, match=r"(?s)bfloat16 fails.*'scale'\]: float32 became bf.*float32 holds"):
+        check_optimizer(WideState, steps=6)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +218,7 @@ def test_state_that_the_load_rounds(optimizer, state):
     ],
 )
 def test_what_cannot_be_judged_does_not_pass(optimizer, options, message):
-    with pytest.raises(CannotRun, match=f"incomplete.*{message}"):
+    with pytest.raises(CannotRun, match=f"cannot be judged.*{message}"):
         check_optimizer(optimizer, **QUICK, **options)
 
 

@@ -112,7 +112,7 @@ class NoisyAndCachesTheRate(CachesTheRate):
 def test_coupled_groups_warn_and_fail_if_declared_independent(optimizer):
     with pytest.warns(UserWarning, match=r"the groups are coupled: group 1 .* at step 1: the weight head\.weight"):
         check_optimizer(optimizer, **QUICK)
-    with pytest.raises(AssertionError, match="failed: the groups are coupled"):
+    with pytest.raises(AssertionError, match="fails: the groups are coupled"):
         check_optimizer(optimizer, {"independent_groups": True}, **QUICK)
 
 

@@ -3,11 +3,12 @@
 import argparse
 import ast
 import re
+import textwrap
 from typing import Any
 
-from conformance.checks.finding import verdict
-from conformance.checks.optimizer import DTYPES, KNOWN_DTYPES, STEPS, TIMEOUT, examine
+from conformance.checks.optimizer import DTYPES, KNOWN_DTYPES, STEPS, TIMEOUT, check_each_dtype
 from conformance.errors import CannotRun, UsageError
+from conformance.result import Result
 from conformance.text import printable
 
 _EXIT_CODES = {"passed": 0, "failed": 1, "incomplete": 3}
@@ -30,17 +31,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = dict(map(_option, args.option))
     settings = {name: getattr(args, name) for name in ("world_size", "save_every", "independent_groups")}
-    dtypes, findings = args.dtype or DTYPES, []
+    dtypes = args.dtype or DTYPES
+    result = Result()
     try:
-        for finding in examine(args.optimizer, options, dtypes, args.steps, args.device, args.timeout, settings):
-            print(finding, flush=True)
-            findings.append(finding)
+        for one in check_each_dtype(args.optimizer, options, dtypes, args.steps, args.device, args.timeout, settings):
+            print(_describe(one), flush=True)
+            result.properties |= one.properties
     except (CannotRun, KeyboardInterrupt) as error:
-        failed = verdict(findings) == "failed"
-        print(printable(f"{'failed' if failed else 'incomplete'}: {args.optimizer}: {str(error) or 'interrupted'}"))
-        return _EXIT_CODES["failed" if failed else "incomplete"]
-    print(printable(f"{verdict(findings)}: {args.optimizer} on {args.device}"))
-    return _EXIT_CODES[verdict(findings)]
+        verdict = "failed" if result.verdict == "failed" else "incomplete"
+        print(printable(f"{verdict}: {args.optimizer}: {str(error) or 'interrupted'}"))
+        return _EXIT_CODES[verdict]
+    print(printable(f"{result.verdict}: {args.optimizer} on {args.device}"))
+    return _EXIT_CODES[result.verdict]
+
+
+def _describe(result: Result) -> str:
+    """The result of one dtype, with the command's word for its verdict."""
+    ((dtype, entry),) = result.properties.items()
+    lines = [f"{dtype}: {result.verdict}: {entry.text}"]
+    lines += [note.removeprefix(f"{dtype}: ") for note in result.notes]
+    return textwrap.indent(printable("\n".join(lines)), "    ").lstrip()
 
 
 def _option(text: str) -> tuple[str, Any]:

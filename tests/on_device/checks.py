@@ -87,7 +87,7 @@ def test_check_model_finds_a_wrapper_that_does_nothing():
 
 
 def test_check_optimizer_passes_adamw():
-    assert check_optimizer(torch.optim.AdamW, device=DEVICE) is None
+    assert check_optimizer(torch.optim.AdamW, device=DEVICE).verdict == "passed"
 
 
 def test_check_optimizer_finds_lost_state():

@@ -1,18 +1,24 @@
-"""Checks that saving an optimizer and resuming from it equals the uninterrupted run."""
+"""Checks that saving an optimizer and resuming from it equals the uninterrupted run.
+
+Each module imports only those that are listed below it. `runs` and those below it but `task` run in the workers.
+
+judge   decides which runs to make, and what their differences mean
+runs    makes those runs
+groups  sees whether each parameter group moves as it would alone
+loop    a small model and its training step
+task    the arguments of the check, as plain data
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from conformance.checks.finding import Finding, verdict
 from conformance.checks.messages import printable_errors, warn
-from conformance.errors import CannotRun, UsageError
+from conformance.errors import UsageError
 from conformance.limits import require_count
-from conformance.ranks import shared_launcher
+from conformance.result import Result
 
-from .job import Job, Settings, Target
-from .judge import OptimizerJudge
+from .judge import check_one_dtype
+from .task import OptimizerSettings, OptimizerTask, Target
 
 DTYPES = ("float32", "bfloat16")
 KNOWN_DTYPES = (*DTYPES, "float16", "float64")
@@ -30,25 +36,54 @@ def check_optimizer(
     device: str = "cpu",
     timeout: float = TIMEOUT,
     **options: Any,
-) -> None:
-    """Assert that an optimizer resumes exactly: the weights, and the state with its dtypes.
+) -> Result:
+    """Assert that an optimizer resumes exactly in a new process: the weights, and the state with its dtypes.
 
-    `optimizer` is a class, `"MODULE:CLASS"`, or a function from parameter groups to an optimizer. It gets `options`.
-    `settings` may hold `world_size`, `save_every` and `independent_groups`. It goes by position, so that these names
-    stay free for the constructor.
-    Raises `AssertionError` on a fault, `CannotRun` where it cannot be judged, and `UsageError` for bad arguments.
+    The optimizer is built in worker processes, and trains a small model of the check's own.
+
+    Args:
+        optimizer: A class, `"MODULE:CLASS"`, or a function from parameter groups to an optimizer. If its first
+            parameter is called `model`, it gets the module instead.
+        settings: A dict, given by position so that its names stay free for the constructor. `world_size` runs it on so
+            many ranks in a process group. `save_every` allows `state_dict()` only after each N-th step.
+            `independent_groups` makes it a fault if a group does not move as it would alone.
+        dtypes: Of the parameters, as dtypes or their names: float32, bfloat16, float16 or float64.
+        steps: The length of a run. It is at least 4 times `save_every`.
+        device: A device type.
+        timeout: Seconds for one phase, such as a run or a load.
+        **options: Keywords for the constructor.
+
+    Returns:
+        A result that passed, with one property for each dtype, such as "float32". Its notes name state that is lost
+        without any effect within the run, and coupled groups. Each note is also given as a warning.
+
+    Raises:
+        AssertionError: If a resumed run differs, with the state that was not restored. Also if saving, loading or a
+            later step raises, hangs or crashes. The error has the result as its `result`.
+        CannotRun: If the optimizer does not train, two uninterrupted runs disagree, or its state has no effect on the
+            weights. The error then has a `result` too. Also if the workers cannot be started.
+        UsageError: If an argument is wrong, or the optimizer cannot be imported or built.
+
+    Examples:
+        >>> import torch
+        >>> from torchcert import check_optimizer
+        >>> print(check_optimizer(torch.optim.AdamW, dtypes=[torch.float32], steps=6, lr=0.01))
+        float32 holds: resumed after step 1 or 3, it is exact up to step 6
+          driven with two groups, a scheduler
     """
     __tracebackhide__ = True
+    result = Result()
     with printable_errors():
-        findings = list(examine(optimizer, options, dtypes, steps, device, timeout, settings))
-        report = "\n".join([f"{name_of(optimizer)}: {verdict(findings)}", *map(str, findings)])
-        if verdict(findings) != "passed":
-            raise (AssertionError if verdict(findings) == "failed" else CannotRun)(report)
-    if any(finding.lost or finding.remark for finding in findings):
-        warn(report)
+        for of_dtype in check_each_dtype(optimizer, options, dtypes, steps, device, timeout, settings):
+            result.properties |= of_dtype.properties
+            result.notes += of_dtype.notes
+        result.require_passed()
+    for note in result.notes:
+        warn(note)
+    return result
 
 
-def examine(
+def check_each_dtype(
     optimizer: Target,
     options: Mapping[str, Any],
     dtypes: Sequence[object] = DTYPES,
@@ -56,25 +91,19 @@ def examine(
     device: str = "cpu",
     timeout: float = TIMEOUT,
     settings: Mapping[str, Any] | None = None,
-) -> Iterator[Finding]:
-    """One finding for each dtype."""
+) -> Iterator[Result]:
+    """Yields each dtype's own result as soon as it is known, and raises for none of them."""
     _require_target(optimizer)
-    parsed = Settings.parse({} if settings is None else settings)
+    parsed = OptimizerSettings.parse({} if settings is None else settings)
     require_count("steps", steps, 4 * parsed.save_every)
     for dtype in _dtype_names(dtypes):
-        # The launcher's folder goes when this process ends, however it does.
-        with TemporaryDirectory(dir=shared_launcher().folder) as folder:
-            job = Job(optimizer, dict(options), dtype, steps, parsed, Path(folder))
-            yield OptimizerJudge(job, device, timeout).finding()
-
-
-def name_of(optimizer: Target) -> str:
-    return optimizer if isinstance(optimizer, str) else getattr(optimizer, "__name__", repr(optimizer))
+        yield check_one_dtype(OptimizerTask(optimizer, dict(options), dtype, steps, parsed), device, timeout)
 
 
 def _require_target(optimizer: object) -> None:
     if isinstance(optimizer, str):
-        if not all(optimizer.rpartition(":")):
+        module, _, name = optimizer.rpartition(":")
+        if not module or not name:
             raise UsageError(f"{optimizer!r} is not MODULE:CLASS, as torch.optim:AdamW or my_file.py:MyOptimizer")
     elif not callable(optimizer):
         raise UsageError(
@@ -84,7 +113,7 @@ def _require_target(optimizer: object) -> None:
 
 def _dtype_names(dtypes: Sequence[object]) -> list[str]:
     listed = dtypes if isinstance(dtypes, list | tuple) else [dtypes]
-    names = list(dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in listed))
+    names = [str(dtype).removeprefix("torch.") for dtype in listed]
     if not names or not set(names) <= set(KNOWN_DTYPES):
         raise UsageError(f"dtypes is {dtypes!r}: give one or more of {', '.join(KNOWN_DTYPES)}")
-    return names
+    return list(dict.fromkeys(names))

@@ -1,4 +1,4 @@
-"""A small training run that any optimizer can be put into, in one of several ways."""
+"""A small model and its training step, which can meet the requirements of any optimizer."""
 
 import inspect
 import io
@@ -16,12 +16,12 @@ from conformance.ranks import hardware
 from conformance.record.generators import seed_everything
 from conformance.training.loop import Loop
 
-from .job import Concessions
+from .task import OptimizerRequirements
 
 _WIDTH = 64  # in bfloat16, a slightly wrong update moves only a few weights in thousands
 
 
-class Network(nn.Module):
+class TwoLayerModel(nn.Module):
     """Not linear, so that second-order methods see a Hessian that is not diagonal."""
 
     def __init__(self, matrices_only: bool) -> None:
@@ -35,27 +35,31 @@ class Network(nn.Module):
 
 
 class OptimizerLoop(Loop):
-    """A fresh model, optimizer and scheduler, as after a restart."""
+    """A new model and optimizer. With `weights` it is a restart, whose constructor draws other random numbers."""
 
-    model: Network
+    model: TwoLayerModel
 
-    def __init__(self, build: Callable[..., Any], concessions: Concessions, dtype: str, weights: Any = None) -> None:
-        seed_everything("start" if weights is None else "restart")  # what a constructor draws must be saved
-        self.concessions = concessions
-        super().__init__(Network(concessions.matrices_only).to(hardware.current_device(), getattr(torch, dtype)))
-        # Before, for constructors that copy the weights. After, for those that change them.
+    def __init__(
+        self, build: Callable[..., Any], requirements: OptimizerRequirements, dtype: str, weights: Any = None
+    ) -> None:
+        seed_everything("start" if weights is None else "restart")
+        self.requirements = requirements
+        model = TwoLayerModel(requirements.matrices_only)
+        super().__init__(model.to(hardware.current_device(), getattr(torch, dtype)))
+        # The weights are loaded twice: some constructors copy them, and others change them.
         self._load_weights(weights)
         self.optimizer = build(self.model if takes_model(build) else self.groups())
         self._load_weights(weights)
 
     def start_scheduler(self, schedules: Sequence[int] = ()) -> None:
         """`schedules` picks one for each group, if not by its position."""
-        if not self.concessions.no_scheduler:
-            for group in self.optimizer.param_groups:
-                if isinstance(group["lr"], Tensor):  # the groups share it, and a scheduler writes into it
-                    group["lr"] = group["lr"].clone()
-            groups = schedules or range(len(self.optimizer.param_groups))
-            self.scheduler = LambdaLR(self.optimizer, [_schedule(group) for group in groups])
+        if self.requirements.no_scheduler:
+            return
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):  # the groups share it, and a scheduler writes into it
+                group["lr"] = group["lr"].clone()
+        schedules = schedules or range(len(self.optimizer.param_groups))
+        self.scheduler = LambdaLR(self.optimizer, [_schedule(index) for index in schedules])
 
     def step(self, number: int) -> None:
         seed_everything("step", number)
@@ -70,14 +74,23 @@ class OptimizerLoop(Loop):
 
     def backward(self, number: int, loss: Tensor) -> None:
         backward = getattr(self.optimizer, "backward", Tensor.backward)  # one that scales the loss has its own
-        backward(loss, **{"create_graph": True} if self.concessions.create_graph else {})
+        if self.requirements.create_graph:
+            backward(loss, create_graph=True)
+        else:
+            backward(loss)
         for param in self.model.parameters():
-            if self.concessions.sparse and param.grad is not None:
+            if self.requirements.sparse and param.grad is not None:
                 param.grad = param.grad.to_sparse(1)
 
     def update(self, number: int) -> None:
-        closure = torch.enable_grad()(lambda: self.differentiate(number))
-        self.optimizer.step(*[closure] if self.concessions.closure else [])
+        @torch.enable_grad()
+        def closure() -> Tensor | None:
+            return self.differentiate(number)
+
+        if self.requirements.closure:
+            self.optimizer.step(closure)
+        else:
+            self.optimizer.step()
         if self.scheduler:
             self.scheduler.step()
 
@@ -86,40 +99,44 @@ class OptimizerLoop(Loop):
         """Schedule-free optimizers step in `train` mode, and are saved in `eval` mode."""
         return all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
 
-    def switch(self, mode: str) -> None:
+    def set_mode(self, mode: str) -> None:
         if self.has_modes:
             getattr(self.optimizer, mode)()
 
     def save(self) -> bytes:
         checkpoint = {"model": self.model.state_dict(), "optimizer": self._state_dict()}
-        checkpoint |= {"scheduler": self.scheduler.state_dict()} if self.scheduler else {}
-        rates = [group["lr"] for group in self.optimizer.param_groups] if self.scheduler else []
-        torch.save({**checkpoint, "rates": rates}, file := io.BytesIO())
+        if self.scheduler:
+            checkpoint["scheduler"] = self.scheduler.state_dict()
+            checkpoint["rates"] = [group["lr"] for group in self.optimizer.param_groups]
+        file = io.BytesIO()
+        torch.save(checkpoint, file)
         return file.getvalue()
 
     @classmethod
     def resumed(
-        cls, build: Callable[..., Any], concessions: Concessions, dtype: str, saved: bytes, load: bool
+        cls, build: Callable[..., Any], requirements: OptimizerRequirements, dtype: str, saved: bytes, load: bool
     ) -> "OptimizerLoop":
+        """From what `save` returned. Without `load`, all is restored but the optimizer."""
         checkpoint = torch.load(io.BytesIO(saved), weights_only=False)
-        loop = cls(build, concessions, dtype, checkpoint["model"])
+        loop = cls(build, requirements, dtype, checkpoint["model"])
         loop.start_scheduler()  # first, since it overwrites the rates
         if load:
             loop.optimizer.load_state_dict(checkpoint["optimizer"])
         if loop.scheduler:
             loop.scheduler.load_state_dict(checkpoint["scheduler"])
-            # Without its rates the control would always differ, and prove nothing about the state.
-            for group, rate in () if load else zip(loop.optimizer.param_groups, checkpoint["rates"], strict=True):
+        if loop.scheduler and not load:
+            # With other rates this run would always differ, and prove nothing about the optimizer's state.
+            for group, rate in zip(loop.optimizer.param_groups, checkpoint["rates"], strict=True):
                 group["lr"] = rate
         return loop
 
     def weights(self) -> Inventory:
         return {f"the weight {name}": param.detach().clone() for name, param in self.model.named_parameters()}
 
-    def saved_state(self) -> Inventory:
+    def state_dict_contents(self) -> Inventory:
         return inventory.take("state_dict()", self._state_dict(), self.model)
 
-    def live_state(self) -> Inventory:
+    def attributes(self) -> Inventory:
         """All that the optimizer holds, saved or not. Some keep a part of it on the parameters."""
         found = inventory.take("optimizer", self.optimizer, self.model)
         for name, param in self.model.named_parameters():
@@ -128,7 +145,7 @@ class OptimizerLoop(Loop):
         return found
 
     def groups(self) -> list[Any]:
-        if self.concessions.one_group:
+        if self.requirements.one_group:
             return list(self.model.parameters())
         return [{"params": list(layer.parameters())} for layer in self.model.children()]
 
@@ -148,13 +165,13 @@ class OptimizerLoop(Loop):
             self.model.load_state_dict(weights)
 
 
-def _schedule(group: int) -> Callable[[int], float]:
-    """Another rate for each group and each step."""
-    return lambda step: 1 / (1 + group + step / 10)
+def _schedule(index: int) -> Callable[[int], float]:
+    """Another rate for each index and each step."""
+    return lambda step: 1 / (1 + index + step / 10)
 
 
 def takes_model(build: Callable[..., Any]) -> bool:
     try:
         return next(iter(inspect.signature(build).parameters), None) == "model"
-    except ValueError:  # an option that it does not know, which the call itself reports better
+    except ValueError:  # from an option that it does not know, which the call itself reports better
         return False

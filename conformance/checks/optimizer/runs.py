@@ -19,14 +19,14 @@ from conformance.ranks import sending
 from conformance.record.store import Record
 
 from .groups import GroupCheck
-from .job import Concessions, Coupling, Job, Resumed, concessions_to_try
 from .loop import OptimizerLoop, takes_model
+from .task import Coupling, OptimizerRequirements, OptimizerTask, ResumedState, requirements_to_try
 
 _MOST_ERRORS = 3
 
 
 @dataclass
-class Course:
+class RunHistory:
     """What a run left after each step, and at each pause."""
 
     weights: dict[int, Inventory] = field(default_factory=dict)
@@ -38,37 +38,37 @@ class Course:
 class OptimizerRuns:
     """Where the optimizer raises, these raise `Mismatch` with its error in one line."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.record = job, Record(job.folder, dist.get_rank() if job.settings.world_size else 0)
-        self._arguments = sending.pickled((job.target, job.options))
+    def __init__(self, task: OptimizerTask, folder: Path) -> None:
+        self.task, self.record = task, Record(folder, dist.get_rank() if task.settings.world_size else 0)
+        self._arguments = sending.pickled((task.target, task.options))
         self._builder()  # an import that fails is bad usage
 
-    def rehearse(self, name: str) -> tuple[Concessions, str]:
+    def find_requirements(self, name: str) -> tuple[OptimizerRequirements, str]:
         """Find a way to drive the optimizer, and put it in words."""
         self._require_optimizer()
         errors: dict[str, bool] = {}
-        for concessions in concessions_to_try():
+        for requirements in requirements_to_try():
             try:
-                course = self._run(self._start(concessions))
+                history = self._run(self._start(requirements))
             except Exception as error:
                 errors[_explain(error)] = isinstance(error, FloatingPointError)
             else:
-                self.record.write(name, course)
-                self.job = replace(self.job, concessions=concessions)
-                return concessions, concessions.describe(takes_model(self._builder()))
+                self.record.write(name, history)
+                self.task = replace(self.task, requirements=requirements)
+                return requirements, requirements.describe(takes_model(self._builder()))
         # An overflow comes first: that attempt got further than those that were refused.
         raise Mismatch("\n".join(sorted(errors, key=errors.__getitem__, reverse=True)[:_MOST_ERRORS]))
 
     def coupling(self) -> Coupling:
-        if (of_model := takes_model(self._builder())) or self.job.concessions.one_group:
+        if (of_model := takes_model(self._builder())) or self.task.requirements.one_group:
             return Coupling(untested=f"it is driven with {'the model' if of_model else 'one group'}")
         with _explained():
-            return GroupCheck(self._builder, self.job, self._anywhere).coupling()
+            return GroupCheck(self._builder, self.task).coupling()
 
     def train(self, name: str, saving: bool) -> None:
         with _explained():
-            course = self._run(self._start(self.job.concessions), saving=saving)
-        self.record.write(name, course)
+            history = self._run(self._start(self.task.requirements), saving=saving)
+        self.record.write(name, history)
 
     def weights_differ(self, name: str, expected: str) -> str:
         return _first(self.record.read(name).weights, self.record.read(expected).weights)
@@ -87,21 +87,20 @@ class OptimizerRuns:
 
     def load(self, saved: str, pause: int) -> dict[str, str]:
         """Returns the state that did not come back."""
-        self._whole: Course = self.record.read(saved)
+        self._whole: RunHistory = self.record.read(saved)
         self._pause = pause
         with _explained():
             self._loop = self._resumed(load=True)
-        return inventory.summarise(self._loop.live_state(), self._whole.live[pause])
+        return inventory.summarise(self._loop.attributes(), self._whole.live[pause])
 
-    def go_on(self, name: str) -> Resumed:
+    def go_on(self, name: str) -> ResumedState:
         with _explained():
             resumed, whole = self._run(self._loop, self._pause, saving=True), self._whole
         self.record.write(name, resumed)
-        return Resumed(
-            _first(resumed.weights, whole.weights),
+        return ResumedState(
             _first(resumed.state, whole.state),
             inventory.summarise(resumed.state[min(resumed.state)], whole.state[min(resumed.state)]),
-            inventory.summarise(resumed.live[self.job.steps], whole.live[self.job.steps]),
+            inventory.summarise(resumed.live[self.task.steps], whole.live[self.task.steps]),
         )
 
     def state_without_effect(self) -> str:
@@ -112,66 +111,61 @@ class OptimizerRuns:
             return ""  # that is a difference too
         if _first(forgetful.weights, self._whole.weights):
             return ""
-        state = {path: item for path, item in self._whole.live[self.job.steps].items() if not inventory.is_count(item)}
-        return ", ".join(inventory.summarise(loop.live_state(), state))
-
-    def _anywhere(self, text: str) -> str:
-        texts = [text] * (self.job.settings.world_size or 1)
-        if len(texts) > 1:
-            dist.all_gather_object(texts, text)
-        return next(filter(None, texts), "")
+        state = {path: item for path, item in self._whole.live[self.task.steps].items() if not inventory.is_count(item)}
+        return ", ".join(inventory.summarise(loop.attributes(), state))
 
     def _builder(self) -> Callable[..., Any]:
         """From new copies, since an optimizer may write to an option, or to what its factory closes over."""
         target, options = pickle.loads(self._arguments)
         return functools.partial(_load(target) if isinstance(target, str) else target, **options)
 
-    def _start(self, concessions: Concessions) -> OptimizerLoop:
-        loop = OptimizerLoop(self._builder(), concessions, self.job.dtype)
+    def _start(self, requirements: OptimizerRequirements) -> OptimizerLoop:
+        loop = OptimizerLoop(self._builder(), requirements, self.task.dtype)
         loop.start_scheduler()
         return loop
 
     def _resumed(self, load: bool) -> OptimizerLoop:
         checkpoint = self._whole.checkpoints[self._pause]
-        return OptimizerLoop.resumed(self._builder(), self.job.concessions, self.job.dtype, checkpoint, load)
+        return OptimizerLoop.resumed(self._builder(), self.task.requirements, self.task.dtype, checkpoint, load)
 
-    def _run(self, loop: OptimizerLoop, done: int = 0, saving: bool = False) -> Course:
-        course, every = Course(), self.job.settings.save_every
-        loop.switch("train")
-        for step in range(done + 1, self.job.steps + 1):
+    def _run(self, loop: OptimizerLoop, done: int = 0, saving: bool = False) -> RunHistory:
+        history, every = RunHistory(), self.task.settings.save_every
+        saves = (self.task.early_save, self.task.late_save)
+        loop.set_mode("train")
+        for step in range(done + 1, self.task.steps + 1):
             loop.step(step)
-            course.weights[step] = loop.weights()
-            if not done and not all(weight.isfinite().all() for weight in course.weights[step].values()):
+            history.weights[step] = loop.weights()
+            if not done and not all(weight.isfinite().all() for weight in history.weights[step].values()):
                 raise FloatingPointError("the weights overflow or become NaN: try a smaller learning rate")
-            if step % every or (loop.has_modes and step not in (*self.job.pauses, self.job.steps // every * every)):
+            if step % every or (loop.has_modes and step not in (*saves, self.task.last_possible_save)):
                 continue
-            loop.switch("eval")  # in runs that do not save too, because the switch rounds the weights
+            loop.set_mode("eval")  # in runs that do not save too, because the switch rounds the weights
             if saving:
-                course.state[step] = loop.saved_state()
-            if saving and not done and step in self.job.pauses:
-                course.checkpoints[step], course.live[step] = loop.save(), loop.live_state()
-            loop.switch("train")
+                history.state[step] = loop.state_dict_contents()
+            if saving and not done and step in saves:
+                history.checkpoints[step], history.live[step] = loop.save(), loop.attributes()
+            loop.set_mode("train")
         if not done and not any(
-            inventory.differences(course.weights[self.job.steps], course.weights[self.job.pauses[0]])
+            inventory.differences(history.weights[self.task.steps], history.weights[self.task.late_save])
         ):
             raise ArithmeticError("the weights do not move: try a larger learning rate")
-        course.live[self.job.steps] = loop.live_state()
-        return course
+        history.live[self.task.steps] = loop.attributes()
+        return history
 
     def _require_optimizer(self) -> None:
         """What cannot be built from any parameters is bad usage. What refuses just this dtype is not."""
         errors = []
-        for dtype in (self.job.dtype, "float32", "bfloat16"):
-            for concessions in (Concessions(), Concessions(one_group=True, matrices_only=True)):
+        for dtype in (self.task.dtype, "float32", "bfloat16"):
+            for requirements in (OptimizerRequirements(), OptimizerRequirements(one_group=True, matrices_only=True)):
                 try:
-                    built = OptimizerLoop(self._builder(), concessions, dtype).optimizer
+                    built = OptimizerLoop(self._builder(), requirements, dtype).optimizer
                 except Exception as error:
                     errors.append(_explain(error))
                     continue
                 if lacking := [name for name in ("step", "state_dict", "load_state_dict") if not hasattr(built, name)]:
                     raise UsageError(f"it gives a {type(built).__name__}, which has no {', '.join(lacking)}")
                 return
-        given = f" with {self.job.options}" if self.job.options else ""
+        given = f" with {self.task.options}" if self.task.options else ""
         raise UsageError(f"the optimizer cannot be built{given}: {errors[0]}")
 
 
