@@ -1,12 +1,15 @@
 """Checks that saving an optimizer and resuming from it equals the uninterrupted run.
 
-Each module imports only those that are listed below it. `runs` and those below it but `task` run in the workers.
+Each module imports only those that are listed below it. Those from `rank` to `loop` run in the workers.
 
-judge   decides which runs to make, and what their differences mean
-runs    makes those runs
-groups  sees whether each parameter group moves as it would alone
-loop    a small model and its training step
-task    the arguments of the check, as plain data
+judge    decides which runs to make, and what their differences mean
+driver   makes those runs with the driver of `check_training`
+rank     one rank of one run, and the comparisons of the optimizer's state
+search   finds out how the optimizer must be driven
+groups   sees whether each parameter group moves as it would alone
+trainer  takes the steps of a run
+loop     a small model and its training step
+task     the arguments of the check, as plain data
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +53,7 @@ def check_optimizer(
         dtypes: Of the parameters, as dtypes or their names: float32, bfloat16, float16 or float64.
         steps: The length of a run. It is at least 4 times `save_every`.
         device: A device type.
-        timeout: Seconds for one phase, such as a run or a load.
+        timeout: Seconds for one phase, such as a step, a load, or finding out how to drive the optimizer.
         **options: Keywords for the constructor.
 
     Returns:

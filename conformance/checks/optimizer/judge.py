@@ -1,11 +1,8 @@
-"""Decides the optimizer check for one dtype: which runs to make, and what their differences mean.
-
-A run that decides is the first in its process, as in a real job, so that no global carries anything into it.
-"""
+"""Decides the optimizer check for one dtype: which runs to make, and what their differences mean."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
@@ -13,12 +10,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from conformance.errors import RankFailed, UsageError
+from conformance.errors import Kind, RankFailed, UsageError
 from conformance.ranks import shared_launcher
-from conformance.ranks.user_workers import Workers, describe
+from conformance.ranks.user_workers import describe
 from conformance.result import PropertyResult, Result, Status
+from conformance.training import exact
+from conformance.training.driver import BrokeDown, Checkpoint, TrainingRun
 
-from .task import Coupling, LostState, OptimizerTask, ResumedState
+from .driver import OptimizerDriver, start_workers
+from .task import Coupling, LostState, OptimizerPlan, OptimizerTask, ResumedState
 
 COUPLED = "the groups are coupled"
 _NEEDS_GROUP = re.compile(r"init_process_group|(process.?group|distributed)\b[\w ]* initiali[sz]ed", re.IGNORECASE)
@@ -66,7 +66,9 @@ class _OptimizerJudge:
     def result(self) -> Result:
         try:
             self._find_requirements_and_coupling()
-            entry = self._check_save_and_resume()
+            self._driver = OptimizerDriver(self._task, self._device, self._timeout, self._folder)
+            with closing(self._driver):
+                entry = self._check_save_and_resume()
         except _Decided as decided:
             entry = decided.entry
 
@@ -87,9 +89,12 @@ class _OptimizerJudge:
         return result
 
     def _find_requirements_and_coupling(self) -> None:
-        with self._process() as workers:
-            with self._uninterrupted():
-                requirements, self._driven_with = workers.call(methodcaller("find_requirements", "plain"))[0]
+        with start_workers(self._task, self._device, self._timeout) as workers:
+            workers.create(partial(_search, self._task))
+            try:
+                requirements, self._driven_with = workers.call(methodcaller("find_requirements"))[0]
+            except RankFailed as error:
+                raise self._does_not_train(error.failure.kind, describe(error.failure)) from None
             self._task = replace(self._task, requirements=requirements)
             if self._task.settings.world_size:
                 self._driven_with += f", a process group of {self._task.settings.world_size}"
@@ -99,108 +104,112 @@ class _OptimizerJudge:
                 self._coupling = Coupling(untested=describe(error.failure))
 
     def _check_save_and_resume(self) -> PropertyResult:
-        task = self._task
-        self._check_saving()
-        entries = [self._check_resume(task.late_save), self._check_resume(task.early_save)]
+        saving = self._check_saving()
+        early, late = saving.checkpoints
+        entries = [self._check_resume(saving, late), self._check_resume(saving, early)]
         for status in ("fails", "cannot be judged"):
             for entry in entries:
                 if entry is not None and entry.status == status:
                     return entry
-        reason = f"resumed after step {task.early_save} or {task.late_save}, it is exact up to step {task.steps}"
+        reason = f"resumed after step {early.done} or {late.done}, it is exact up to step {self._task.steps}"
         return self._entry("holds", reason)
 
-    def _check_saving(self) -> None:
-        """The run that saves must equal one that does not. That is also the control that two runs agree."""
-        with self._process() as workers, self._blamed("it cannot be saved:"):
-            workers.call(methodcaller("train", "whole", saving=True))
-            difference = _ask(workers, "weights_differ", "whole", "plain")
-        if difference:  # the search built the optimizer more than once in its process, so its run is made again
-            difference = self._train("plain", against="whole")
-        if difference:
-            self._require_agreement(self._train("again", against="plain"))
-            raise _Decided(self._entry("fails", f"calling state_dict() changes the run {difference}", "diverges"))
+    def _check_saving(self) -> TrainingRun:
+        """Returns a run that saves. It must equal one that does not, which is also the control that two runs agree."""
+        try:
+            saving = self._run(saves=True)
+        except BrokeDown as error:
+            raise self._fault(error, "it cannot be saved:") from None
+        with self._without_checkpoint():
+            not_saving = self._run()
+            difference = _weights_differ(not_saving, saving)
+            if difference:
+                self._require_agreement(self._run(repetition=1), not_saving)
+                raise _Decided(self._entry("fails", f"calling state_dict() changes the run {difference}", "diverges"))
+        return saving
 
-    def _check_resume(self, step: int) -> PropertyResult | None:
-        """Resumes after that step. None if the run is exact."""
-        when, is_late = f"resumed after step {step}", step == self._task.late_save
-        untested = ""
-        with self._process(restarted=True) as workers:
-            with self._blamed(f"{when}, loading raises"):
-                lost = _merged(workers.call(methodcaller("load", "whole", step)))
-            with self._blamed(f"{when}, stepping raises", lost):
-                states: list[ResumedState] = workers.call(methodcaller("go_on", "resumed"))
-                weights = _ask(workers, "weights_differ", "resumed", "whole")
-            if is_late and not weights:
-                with self._uninterrupted():
-                    untested = _ask(workers, "state_without_effect")
+    def _check_resume(self, saving: TrainingRun, checkpoint: Checkpoint) -> PropertyResult | None:
+        """None if the resumed run is exact."""
+        when = f"resumed after step {checkpoint.done}"
+        try:
+            resumed = self._run(start=checkpoint)
+            states: list[ResumedState] = self._driver.ask("compare_resumed", saving.record.folder)
+        except BrokeDown as error:
+            what = "stepping" if self._driver.lost_at_load else "loading"
+            raise self._fault(error, f"{when}, {what} raises") from None
+        lost = _merged(self._driver.lost_at_load)
+
+        weights = _weights_differ(resumed, saving)
         if weights or any(state.first_difference for state in states):
-            entry = self._explain_difference(when, weights, lost, states)
-            if entry is not None:
-                return entry
+            # A difference is the checkpoint's fault only if an uninterrupted run under the other hash seed lacks it.
+            from_both, between_the_two = self._compare_with_other_hash_seed(resumed, saving)
+            if weights:
+                # Some losses show only later, as that of a group which the scheduler no longer reaches.
+                lost = lost or _merged([state.first_state_dict for state in states])
+                raise _Decided(self._entry("fails", f"{when}, it diverges {weights}", "diverges", lost))
+            if from_both:  # this is reported only if no resume shows it in the weights
+                reason = f"{when}, the weights agree so far, but the state differs {from_both}"
+                return self._entry("fails", reason, "state differs", lost)
+            if between_the_two:
+                return self._entry("cannot be judged", f"two uninterrupted runs disagree {between_the_two}")
+        if checkpoint.done != self._task.late_save:
+            return None
+
+        untested = self._state_without_effect(saving, checkpoint)
         if untested:
             reason = f"a run that skips the load has the same weights, so {untested} was not put to the test"
             return self._entry("cannot be judged", f"{reason}: try more steps, or a larger learning rate")
-        if is_late:
-            # Scratch values have been overwritten by the last step. What still differs may matter in a longer run.
-            still_lost = _merged([state.final_attributes for state in states])
-            self._lost_without_effect = {path: how for path, how in lost.items() if path in still_lost}
+        # Scratch values have been overwritten by the last step. What still differs may matter in a longer run.
+        still_lost = _merged([state.final_attributes for state in states])
+        self._lost_without_effect = {path: how for path, how in lost.items() if path in still_lost}
         return None
 
-    def _explain_difference(
-        self, when: str, weights: str, lost: LostState, states: list[ResumedState]
-    ) -> PropertyResult | None:
-        """A difference is the checkpoint's fault only if an uninterrupted run under the other hash seed lacks it."""
-        with self._process(restarted=True) as workers, self._uninterrupted():
-            workers.call(methodcaller("train", "second", saving=True))
-            self._require_agreement(_ask(workers, "weights_differ", "second", "whole"), " in another hash order")
-            by_rank = workers.call(methodcaller("state_differs", "resumed", "whole", "second"))
-        if weights:
-            # Some losses show only later, as that of a group which the scheduler no longer reaches.
-            lost = lost or _merged([state.first_state_dict for state in states])
-            raise _Decided(self._entry("fails", f"{when}, it diverges {weights}", "diverges", lost))
-        from_both = _first_text([text for text, _ in by_rank])
-        if from_both:  # it is reported only if no resume shows it in the weights
-            reason = f"{when}, the weights agree so far, but the state differs {from_both}"
-            return self._entry("fails", reason, "state differs", lost)
-        between_the_two = _first_text([text for _, text in by_rank])
-        if between_the_two:
-            return self._entry("cannot be judged", f"two uninterrupted runs disagree {between_the_two}")
-        return None
+    def _compare_with_other_hash_seed(self, resumed: TrainingRun, saving: TrainingRun) -> tuple[str, str]:
+        """Returns where the resumed state differs from both uninterrupted runs, and where those two differ."""
+        with self._without_checkpoint():
+            second = self._run(saves=True, other_hash_seed=True)
+            self._require_agreement(second, saving, " in another hash order")
+            by_rank = self._driver.ask("compare_with_both", resumed.record.folder, saving.record.folder)
+        return _first_text([text for text, _ in by_rank]), _first_text([text for _, text in by_rank])
 
-    def _train(self, name: str, against: str) -> str:
-        with self._process() as workers, self._uninterrupted():
-            workers.call(methodcaller("train", name, saving=False))
-            return _ask(workers, "weights_differ", name, against)
+    def _state_without_effect(self, saving: TrainingRun, checkpoint: Checkpoint) -> str:
+        """A run that skips the load must get other weights, unless the optimizer has no state but counts."""
+        try:
+            without_load = self._run(start=checkpoint, skips_load=True)
+            if _weights_differ(without_load, saving):
+                return ""
+            return _first_text(self._driver.ask("differing_state", saving.record.folder))
+        except BrokeDown as error:
+            if error.kind in ("hang", "crash"):
+                raise self._does_not_train(error.kind, error.details) from None
+            return ""  # an exception is a difference too
 
-    def _require_agreement(self, difference: str, how: str = "") -> None:
+    def _run(self, **fields: Any) -> TrainingRun:
+        return self._driver.run(OptimizerPlan(self._driver.layout, **fields))
+
+    def _require_agreement(self, run: TrainingRun, other: TrainingRun, how: str = "") -> None:
+        difference = _weights_differ(run, other)
         if difference:
             raise _Decided(self._entry("cannot be judged", f"two uninterrupted runs disagree{how} {difference}"))
 
     @contextmanager
-    def _process(self, restarted: bool = False) -> Iterator[Workers[Any]]:
-        size = self._task.settings.world_size
-        with Workers[Any](size or 1, self._device, self._timeout, restarted, grouped=size is not None) as workers:
-            workers.create(partial(_runs, self._task, self._folder))
-            yield workers
-
-    @contextmanager
-    def _uninterrupted(self) -> Iterator[None]:
+    def _without_checkpoint(self) -> Iterator[None]:
+        """For runs that load nothing. If one breaks down, the resume cannot be judged."""
         try:
             yield
-        except RankFailed as error:
-            what = "the uninterrupted run broke down:"
-            if error.failure.kind == "mismatch":
-                what = "it does not train, even without a checkpoint:"
-            raise _Decided(self._entry("cannot be judged", f"{what} {describe(error.failure)}")) from None
+        except BrokeDown as error:
+            raise self._does_not_train(error.kind, error.details) from None
 
-    @contextmanager
-    def _blamed(self, raises: str, lost: LostState | None = None) -> Iterator[None]:
-        try:
-            yield
-        except RankFailed as error:
-            kind = error.failure.kind
-            what, symptom = (raises, "raises") if kind == "mismatch" else ("saving and resuming broke down:", kind)
-            raise _Decided(self._entry("fails", f"{what} {describe(error.failure)}", symptom, lost)) from None
+    def _does_not_train(self, kind: Kind, details: str) -> _Decided:
+        if kind == "mismatch":  # the optimizer has raised
+            return _Decided(self._entry("cannot be judged", f"it does not train, even without a checkpoint: {details}"))
+        return _Decided(self._entry("cannot be judged", f"the uninterrupted run broke down: {details}"))
+
+    def _fault(self, error: BrokeDown, if_it_raised: str) -> _Decided:
+        lost = _merged(self._driver.lost_at_load)
+        if error.kind == "mismatch":
+            return _Decided(self._entry("fails", f"{if_it_raised} {error.details}", "raises", lost))
+        return _Decided(self._entry("fails", f"saving and resuming broke down: {error.details}", error.kind, lost))
 
     def _entry(self, status: Status, reason: str, symptom: str = "", lost: LostState | None = None) -> PropertyResult:
         lost = lost or {}
@@ -212,8 +221,14 @@ class _OptimizerJudge:
         return PropertyResult(status, "\n".join(lines), stage=symptom, origin=", ".join(lost))
 
 
-def _ask(workers: Workers[Any], method: str, *arguments: object) -> str:
-    return _first_text(workers.call(methodcaller(method, *arguments)))
+def _weights_differ(run: TrainingRun, expected: TrainingRun) -> str:
+    """To the bit, on any rank. Empty if they do not."""
+    steps_before = run.plan.start.done if run.plan.start else 0
+    difference = exact.first_difference(run.record, expected.record, steps_before)
+    if difference is None:
+        return ""
+    text = f"at step {difference.number}: {difference.text}"
+    return f"{text} (rank {difference.rank})" if difference.rank else text
 
 
 def _first_text(by_rank: list[str]) -> str:
@@ -233,7 +248,7 @@ def _merged(by_rank: list[LostState]) -> LostState:
     return merged
 
 
-def _runs(task: OptimizerTask, folder: Path) -> Any:
-    from .runs import OptimizerRuns  # torch is for the workers alone
+def _search(task: OptimizerTask) -> Any:
+    from .search import RequirementSearch  # torch is for the workers alone
 
-    return OptimizerRuns(task, folder)
+    return RequirementSearch(task)

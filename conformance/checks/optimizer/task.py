@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from conformance.errors import UsageError
 from conformance.limits import require_count
+from conformance.training.driver import Plan
 
 Target = str | Callable[..., Any]
 LostState = dict[str, str]  # how each piece of state differs, by its path
@@ -105,6 +106,12 @@ class OptimizerTask:
     @property
     def last_possible_save(self) -> int:
         return self.steps - self.steps % self.settings.save_every
+
+
+@dataclass(frozen=True)
+class OptimizerPlan(Plan):
+    other_hash_seed: bool = False  # the one that restarts have, for a run that is none
+    skips_load: bool = False  # a restart that gets the weights and the scheduler back, and not the optimizer
 
 
 @dataclass

@@ -132,9 +132,13 @@ class LoopDriver(Driver):
         settings = self._settings
         return Workers(size, settings.device, settings.timeout, restarted, True, settings.share_devices)
 
-    def _build(self, workers: Workers[Any], plan: Plan, folder: Path) -> list[RankFacts]:
+    def _rank_factory(self, plan: Plan, folder: Path) -> Callable[[], Any]:
+        """Makes, in each worker, the object that has the methods of `LoopRank`."""
         build = self._settings.plain if plan.plain else self._settings.build
-        workers.create(partial(_rank, build, plan, folder))
+        return partial(_rank, build, plan, folder)
+
+    def _build(self, workers: Workers[Any], plan: Plan, folder: Path) -> list[RankFacts]:
+        workers.create(self._rank_factory(plan, folder))
         by_rank: list[RankFacts] = _call(workers, plan, "build", methodcaller("build"))
         shares = sorted({facts.data_share for facts in by_rank}, key=str)
         if shares != [None] and (None in shares or len({share[1] for share in shares if share} | {len(shares)}) > 1):
@@ -148,6 +152,11 @@ class LoopDriver(Driver):
             self._is_isolated = True
         return by_rank
 
+    def _load(self, workers: Workers[Any], plan: Plan, folder: Path) -> None:
+        refusals = _call(workers, plan, "load", methodcaller("load", folder))
+        if any(refusals):
+            raise BrokeDown(plan.layout, "load", "error", refusals[0], is_refusal=True)
+
     def _train(self, workers: Workers[Any], plan: Plan, folder: Path) -> TrainingRun:
         self._build(workers, plan, folder)
         done, own_folder = 0, None
@@ -155,9 +164,7 @@ class LoopDriver(Driver):
             done, own_folder = plan.start.done_before + plan.start.done, plan.start.folder
             if plan.saves:  # into the folder that it has loaded from, as a real job would
                 own_folder = shutil.copytree(own_folder, self.new_folder(), symlinks=True, dirs_exist_ok=True)
-            refusals = _call(workers, plan, "load", methodcaller("load", own_folder))
-            if any(refusals):
-                raise BrokeDown(plan.layout, "load", "error", refusals[0], is_refusal=True)
+            self._load(workers, plan, own_folder)
         checkpoints = []
         for number in range(1, (plan.updates or self.updates - done) + 1):
             batch = self.batches[(done + number - 1) % len(self.batches)]
