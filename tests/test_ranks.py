@@ -10,8 +10,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from conformance.compare import expect
 from conformance.compare.gathering import whole
+from conformance.parts.trainer.record import copy_weights
 from conformance.ranks import Worlds, hardware, run_on_ranks
-from conformance.training.trainers import weights_of
 
 from .conftest import suite_launcher
 
@@ -37,4 +37,4 @@ def test_gathering_gives_the_whole_of_uneven_and_empty_shards():
 def test_weights_travel_whole_in_any_dtype_and_layout():
     listed = {"half": torch.arange(6.0).view(2, 3).bfloat16().T, "count": torch.tensor(3), "empty": torch.ones(0, 2)}
     listed |= {"complex": torch.tensor([1 + 2j]).conj(), "mask": torch.tensor([True, False])}
-    expect.same("weights", dict(pickle.loads(pickle.dumps(weights_of(SimpleNamespace(weights=listed.copy))))), listed)
+    expect.same("weights", dict(pickle.loads(pickle.dumps(copy_weights(SimpleNamespace(weights=listed.copy))))), listed)

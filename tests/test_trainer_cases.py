@@ -9,10 +9,12 @@ import torch
 from conformance.clauses import ownership
 from conformance.clauses.ownership import OwnedFeature
 from conformance.clauses.subject import Subject
-from conformance.errors import UsageError
+from conformance.errors import Mismatch, UsageError
 from conformance.parts.trainer import batches, damage, models, recipes, timeline
 from conformance.parts.trainer.cases import BY_PIECE, MODELS, Job, Overflow, Resume, Steps
+from conformance.parts.trainer.comparisons import TrainerComparisons
 from conformance.parts.trainer.plain import PlainRun
+from conformance.parts.trainer.record import TrainerRecord
 from conformance.runner.settings import Settings
 from properties.generation import generated_cases
 
@@ -72,6 +74,28 @@ def test_the_plain_run_by_hand():
 def test_a_branch_that_only_empty_pieces_take_is_not_updated():
     found = plain_run(Job(items="empty", micro_batches=2, branches=BY_PIECE, optimizer="adamw"))
     assert all(f"branches.{BY_PIECE.index('empty-pieces')}.weight" in names for names in found.untouched.values())
+
+
+def test_the_running_buffers_are_those_that_a_forward_updates():
+    case = Job(modal=True, running=True)
+    model = models.build(case)
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    recipes.loss(model, batches.whole(case, timeline.PlannedStep(1, 1, Steps())))
+    changed = {name for name, buffer in model.named_buffers() if not torch.equal(buffer, before[name])}
+    assert changed == set(models.RUNNING_BUFFERS)
+
+
+def test_running_buffers_may_differ_among_ranks_and_not_after_a_resume():
+    comparisons = TrainerComparisons(Subject(None, torch.device("cpu")), Job(), timeline.stages(Job(), 2))
+    weights = {"shift": torch.tensor([0.0, math.nan]), "modal.norm.running_mean": torch.zeros(2)}
+    other_buffer = {"shift": -weights["shift"], "modal.norm.running_mean": torch.ones(2)}
+    comparisons.check_ranks_agree(TrainerRecord({1: weights}, differing_ranks={1: {1: other_buffer}}))
+    with pytest.raises(Mismatch, match=r"step 1: modal.norm.running_mean at \[0\]: expected 0, got 1"):
+        comparisons.check_resume_is_exact(TrainerRecord({1: other_buffer}), TrainerRecord({1: weights}))
+
+    other_weight = weights | {"shift": torch.tensor([1.0, math.nan])}
+    with pytest.raises(Mismatch, match="rank 1 differs from rank 0: step 1: shift"):
+        comparisons.check_ranks_agree(TrainerRecord({1: weights}, differing_ranks={1: {1: other_weight}}))
 
 
 def test_each_file_is_damaged_in_turn():

@@ -189,14 +189,7 @@ def rule(exact: Tensor, noisy: Tensor, start: Tensor, lr: float) -> Tensor:
     return allowed.cummax(dim=0).values.masked_fill(must_be_nan, 0)
 
 
-# Against one process that trains on the whole batch
-
-MOST_NOISES = 8  # correct float32 runs lie within about 1 of the baseline, and faulty ones thousands away
-# With two ranks, the order of a reduction cannot change its result. From three ranks on, DDP's last bits depend on its
-# buckets. It rearranges them after its first step, and so does a DDP that has just resumed.
-MOST_RANKS_WITH_ONE_SUM = 2
-FIRST_NOISY_RUNS = 3
-MORE_NOISY_RUNS = 20  # in 16 bits, a few runs can all miss the rounding that flips a step
+# Against one process that trains on the whole batch. The limits are in training/round_off.py, which needs no torch.
 
 
 def noise(value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -204,19 +197,6 @@ def noise(value: Tensor, dtype: torch.dtype) -> Tensor:
     size = _finite(value.abs())
     root_mean_square = size.double().square().mean().sqrt().to(size.dtype)
     return torch.finfo(dtype).eps * (size + root_mean_square)
-
-
-def noises(distance: float, noisy_distance: float, norm: float) -> float:
-    """A tensor's distance from the baseline, in units of the furthest noisy run's.
-
-    The noise may never reach a tensor, so one ulp of its `norm` in float32 is added to that unit.
-    """
-    unit = noisy_distance + torch.finfo(torch.float32).eps * norm
-    if unit:
-        return distance / unit
-    if distance:
-        return math.inf
-    return 0.0
 
 
 def _finite(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from conformance.record import summary
-from conformance.record.records import RunRecord, union
+from conformance.record.records import RunRecord, Update, union
 from conformance.record.summary import Summaries, Summary
 
 _SAME_START = 1e-9  # of the norm: the sketches of shards add up in another order
@@ -83,6 +83,15 @@ def is_model_parallel(record: RunRecord, baseline: RunRecord) -> bool:
         return True
     # The later stages of a pipeline get no rows at all.
     return not updates[0].listed and len({bool(update.batches) for update in updates}) > 1
+
+
+def listed_without_running_buffers(updates: list[Update]) -> list[Summaries]:
+    """What must be equal among the ranks. A buffer that a forward updates on any of them may differ."""
+    running = set().union(*(update.running for update in updates))
+    by_rank = []
+    for update in updates:
+        by_rank.append({name: one for name, one in update.listed.items() if name not in running})
+    return by_rank
 
 
 def copies_differ(by_rank: list[Summaries], name: str) -> tuple[int, int] | None:

@@ -13,6 +13,9 @@ from .driver import BrokeDown, Driver, TrainingRun
 
 MOST_NOISES = 8  # correct float32 runs lie within about 1 of the baseline, and faulty ones thousands away
 FIRST_RUNS, MOST_RUNS = 3, 23  # a few runs can all miss the rounding that flips a ReLU or a value in 16 bits
+# With two ranks, the order of a reduction cannot change its result. From three on, DDP's last bits depend on its
+# buckets, which it rearranges after its first step, also when it has just resumed.
+MOST_EXACT_RANKS = 2
 _EPSILONS = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 

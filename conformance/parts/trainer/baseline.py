@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from conformance.compare import tolerance
 from conformance.compare.closeness import widen
 from conformance.compare.difference import Difference, first_difference, largest_difference
+from conformance.training.round_off import FIRST_RUNS, MOST_NOISES, MOST_RUNS
 
 from .record import WeightHistory
 
@@ -31,14 +31,6 @@ class StepDifference:
 
 def identical(one: Tensor, other: Tensor) -> bool:
     return first_difference("", one, other) is None
-
-
-def first_unequal(found: WeightHistory, expected: WeightHistory) -> StepDifference | None:
-    """To the bit, over the steps and names of `found`."""
-    for step, name, value in _entries(found):
-        if not identical(value, expected[step][name]):
-            return StepDifference(step, largest_difference(name, value, expected[step][name]))
-    return None
 
 
 class Baseline:
@@ -62,7 +54,7 @@ class Baseline:
         distances = self._distances(found)
         too_far = self._too_far(distances)
         # Another noisy run can only widen the tolerance, so weights that are within it need no more of them.
-        while too_far and self._noisy_runs < tolerance.FIRST_NOISY_RUNS + tolerance.MORE_NOISY_RUNS:
+        while too_far and self._noisy_runs < MOST_RUNS:
             self._add_noisy_run()
             too_far = self._too_far(distances)
         if not too_far:
@@ -78,11 +70,11 @@ class Baseline:
         worst = dict.fromkeys(range(1, max(found) + 1), 0.0)
         for (step, name), distance in self._distances(found).items():
             worst[step] = max(worst[step], self._in_noise_units((step, name), distance))
-        return [(error, tolerance.MOST_NOISES) for error in worst.values()]
+        return [(error, MOST_NOISES) for error in worst.values()]
 
     def detects_half_an_update(self) -> bool:
         """Whether a run that moved half as far would fail."""
-        while self._noisy_runs < tolerance.FIRST_NOISY_RUNS:
+        while self._noisy_runs < FIRST_RUNS:
             self._add_noisy_run()
         halves = {}
         for step, name, value in _entries(self.weights):
@@ -97,7 +89,7 @@ class Baseline:
         too_far = {}
         for key, distance in distances.items():
             units = self._in_noise_units(key, distance)
-            if units > tolerance.MOST_NOISES:
+            if units > MOST_NOISES:
                 too_far[key] = units
         return too_far
 
@@ -109,8 +101,13 @@ class Baseline:
 
     def _in_noise_units(self, key: _Key, distance: float) -> float:
         _, name = key
-        is_frozen = name not in self._moving and not self._noise[key]  # it must then be exact
-        return tolerance.noises(distance, self._noise[key], 0.0 if is_frozen else self._norms[key])
+        unit = self._noise[key]
+        # The noise may never reach a tensor, so one ulp is added. A frozen one must be exact.
+        if unit or name in self._moving:
+            unit += torch.finfo(torch.float32).eps * self._norms[key]
+        if unit:
+            return distance / unit
+        return math.inf if distance else 0.0
 
 
 def _entries(history: WeightHistory) -> Iterator[tuple[int, str, Tensor]]:

@@ -7,11 +7,13 @@ import torch
 
 from conformance import causes
 from conformance.clauses.subject import Subject
-from conformance.compare import tolerance
+from conformance.compare.difference import largest_difference
 from conformance.errors import Mismatch
+from conformance.training import exact, matching
+from conformance.training.round_off import MOST_EXACT_RANKS
 
 from . import timeline
-from .baseline import StepDifference, first_unequal
+from .baseline import StepDifference, identical
 from .cases import Job, Overflow, Surge
 from .plain import PlainRun
 from .record import TrainerRecord, WeightHistory
@@ -47,15 +49,18 @@ class TrainerComparisons:
                 raise self._mismatch(too_far.step, f"{where}{too_far}", plain.baseline.errors(history))
 
     def check_ranks_agree(self, record: TrainerRecord) -> None:
-        """All ranks list the same weights, to the bit."""
+        """All ranks list the same weights, to the bit. Buffers that a forward updates are left out."""
         for rank, history in record.differing_ranks.items():
-            for step, weights in history.items():
-                on_one_rank = weights.keys() ^ record.weights[step].keys()
-                if on_one_rank:
-                    raise Mismatch(f"step {step}: only one of ranks 0 and {rank} lists {min(on_one_rank)}")
-            difference = first_unequal(history, record.weights)
-            if difference:
-                raise self._mismatch(difference.step, f"rank {rank} differs from rank 0: {difference}")
+            for step in history:
+                on_rank_0, on_rank = matching.listed_without_running_buffers(
+                    [record.update(step), record.update(step, rank)]
+                )
+                on_one_only = on_rank.keys() ^ on_rank_0.keys()
+                if on_one_only:
+                    raise Mismatch(f"step {step}: only one of ranks 0 and {rank} lists {min(on_one_only)}")
+                difference = exact.tensors_differ(on_rank, on_rank_0)
+                if difference:
+                    raise self._mismatch(step, f"rank {rank} differs from rank 0: step {step}: {difference}")
 
     def check_scale_falls(self, record: TrainerRecord) -> None:
         """The step after an overflow has a lower loss scale."""
@@ -80,7 +85,7 @@ class TrainerComparisons:
         """On three or more ranks the weights need only be within round-off, which `check_against_plain` has seen."""
         headline = "the resumed run is not the unbroken one"
         _check_same_loss_scales(resumed, unbroken, headline)
-        if self._stages[0].ranks <= tolerance.MOST_RANKS_WITH_ONE_SUM:
+        if self._stages[0].ranks <= MOST_EXACT_RANKS:
             _check_same_weights(resumed, unbroken, headline)
 
     def check_resumed_from_either_save(self, before: TrainerRecord, after: TrainerRecord) -> None:
@@ -116,9 +121,11 @@ def _check_same_loss_scales(record: TrainerRecord, unbroken: TrainerRecord, head
 
 
 def _check_same_weights(record: TrainerRecord, unbroken: TrainerRecord, headline: str) -> None:
-    difference = first_unequal(_shared_with(record.weights, unbroken.weights), unbroken.weights)
-    if difference:
-        raise Mismatch(f"{headline}: {difference}")
+    """Rank 0's, with any buffers that it lists. A tied weight that has changed its name is left to the plain run."""
+    for step in sorted(record.weights.keys() & unbroken.weights.keys()):
+        difference = exact.tensors_differ(record.update(step).listed, unbroken.update(step).listed)
+        if difference:
+            raise Mismatch(f"{headline}: step {step}: {difference}")
 
 
 def _comparable(history: WeightHistory, plain: PlainRun) -> WeightHistory:
@@ -128,15 +135,12 @@ def _comparable(history: WeightHistory, plain: PlainRun) -> WeightHistory:
             if weights.keys().isdisjoint(names):
                 lacking = " or ".join(names)
                 raise Mismatch(f"step {step}: weights() lacks {lacking}, and lists {list(weights)[:4]} ...")
-    return _shared_with(history, plain.baseline.weights)
-
-
-def _shared_with(history: WeightHistory, other: WeightHistory) -> WeightHistory:
-    shared = {}
+    expected = plain.baseline.weights
+    comparable = {}
     for step, weights in history.items():
-        if step in other:
-            shared[step] = {name: value for name, value in weights.items() if name in other[step]}
-    return shared
+        if step in expected:
+            comparable[step] = {name: value for name, value in weights.items() if name in expected[step]}
+    return comparable
 
 
 def _first_untouched_that_moved(history: WeightHistory, plain: PlainRun) -> StepDifference | None:
@@ -144,10 +148,9 @@ def _first_untouched_that_moved(history: WeightHistory, plain: PlainRun) -> Step
     previous = dict(plain.baseline.weights[0])
     for step in sorted(history):
         weights = {name: value.to(torch.float32) for name, value in history[step].items()}
-        untouched = {name: weights[name] for name in sorted(plain.untouched[step] & weights.keys())}
-        difference = first_unequal({step: untouched}, {step: previous})
-        if difference:
-            return difference
+        for name in sorted(plain.untouched[step] & weights.keys()):
+            if not identical(weights[name], previous[name]):
+                return StepDifference(step, largest_difference(name, weights[name], previous[name]))
         # A resumed trainer may list a tied weight under its other name.
         for names in plain.aliases:
             for name in weights.keys() & names:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from conformance.causes import Cause
 from conformance.clauses import transcript
 from conformance.clauses.subject import Subject, trusted
-from conformance.compare import tally, tolerance
+from conformance.compare import tally
 from conformance.errors import Inapplicable, Mismatch, about_saved_state, settled
+from conformance.training.round_off import MOST_EXACT_RANKS
 
 from . import damage, timeline
 from .cases import Job, Save, Steps
@@ -140,7 +141,7 @@ def _run_first_stage(subject: Subject, progress: CaseProgress) -> None:
 
 def _steps_to_repeat_exactly(progress: CaseProgress) -> list[PlannedStep]:
     """Those of the later stages, up to the first whose checkpoint is damaged or comes from another set-up."""
-    has_exact_weights = progress.stages[0].ranks <= tolerance.MOST_RANKS_WITH_ONE_SUM
+    has_exact_weights = progress.stages[0].ranks <= MOST_EXACT_RANKS
     has_loss_scale = progress.case.precision == "float16"
     if not has_exact_weights and not has_loss_scale:
         return []

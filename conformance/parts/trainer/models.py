@@ -12,6 +12,13 @@ from .cases import Job
 VOCABULARY, WIDTH, LENGTH = 11, 5, 3
 SKIP, USE, ZERO = range(3)  # what a row does with a branch; ZERO uses it with a gradient of zero
 FROZEN = ("first.weight", "second.bias")
+RUNNING_BUFFERS = (  # those that a forward updates
+    "modal.norm.running_mean",
+    "modal.norm.running_var",
+    "modal.norm.num_batches_tracked",
+    "running.running_mean",
+    "running.num_batches_tracked",
+)
 _MOST_STEPS = 32
 _WIDE_ROWS = 53_003  # just beyond DDP's first bucket of 1 MiB
 

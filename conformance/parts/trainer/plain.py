@@ -1,26 +1,27 @@
 """Plain PyTorch in one process, on the whole batch, in float32. It shares no code with the reference trainer."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
 from conformance.clauses.subject import Subject, trusted
+from conformance.record.noise import RoundingNoise
+from conformance.record.records import Precision
 from conformance.training.loop import Loop
-from conformance.training.noise import Noise
-from conformance.training.trainers import Weights
 
 from . import batches, models, recipes
 from .baseline import Baseline
 from .cases import Job, Overflow
-from .record import WeightHistory
+from .record import WeightHistory, Weights
 from .timeline import PlannedStep
 
 
 class _PlainLoop(Loop):
-    def __init__(self, subject: Subject, case: Job, batch_by_step: dict[int, batches.Batch]) -> None:
+    def __init__(
+        self, subject: Subject, case: Job, batch_by_step: dict[int, batches.Batch], noise: RoundingNoise | None
+    ) -> None:
         model = models.build(case).to(subject.device)
         recipe = recipes.recipe(case, model, subject.device)
         all_names = [name for name, _ in model.named_parameters()]
@@ -31,7 +32,17 @@ class _PlainLoop(Loop):
         scheduler = recipe.scheduler(optimizer) if recipe.scheduler else None
         super().__init__(model, lambda number: recipes.loss(model, batch_by_step[number]), optimizer, scheduler)
         self._max_grad_norm = recipe.max_grad_norm
+        self._noise = noise
         self.gradient_norms: list[float] = []
+
+    def step(self, number: int) -> None:
+        with ExitStack() as hooks:
+            if self._noise is not None:
+                trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+                self._noise.on_weights(trainable)
+                for parameter in trainable:
+                    hooks.enter_context(parameter.register_hook(self._noise.on_unseen_gradient))
+            super().step(number)
 
     def parameters_with_gradient(self) -> list[Tensor]:
         """Of those that the optimizer holds."""
@@ -82,17 +93,16 @@ class PlainRun:
     def _train(self, noise_seed: int | None = None) -> WeightHistory:
         noise = None
         if noise_seed is not None:
-            noise = Noise(noise_seed, getattr(torch, self._case.precision))
+            noise = RoundingNoise(noise_seed, Precision(gradient=self._case.precision))
         with trusted():
-            loop = _PlainLoop(self._subject, self._case, self._batch_by_step)
+            loop = _PlainLoop(self._subject, self._case, self._batch_by_step, noise)
             history = {0: loop.weights()}
             for step in self._steps:
                 updated: set[Tensor] = set()
                 if isinstance(step.op, Overflow):
                     loop.forward(step.number)  # buffers are updated before anyone can see the overflow
                 else:
-                    with noise.step() if noise else nullcontext():
-                        loop.step(step.number)
+                    loop.step(step.number)
                     updated = set(loop.parameters_with_gradient())
                 history[step.number] = loop.weights()
                 named = loop.model.named_parameters(remove_duplicate=False)

@@ -16,13 +16,13 @@ from conformance.clauses.subject import Subject, trusted
 from conformance.clauses.transcript import Scope, call
 from conformance.errors import Mismatch, settled
 from conformance.ranks import hardware
+from conformance.record import measuring
 from conformance.record.generators import seed_everything
 from conformance.training import refusals
-from conformance.training.trainers import as_bytes, weights_of
 
 from . import batches, damage, models, recipes
 from .cases import Job, Save, Steps
-from .record import TrainerRecord, WeightHistory
+from .record import TrainerRecord, WeightHistory, copy_weights
 from .timeline import PlannedStep
 
 CHECKPOINT, EARLIER_CHECKPOINT = "checkpoint", "earlier"  # in the case's folder
@@ -90,7 +90,7 @@ class TrainerSide:
         recipes.loss_factors.clear()
         comment = "" if isinstance(step.op, Steps) else f"with {step.op}"
         self._scope.run(f"trainer.step(micro_batches[{step.number}])", comment)
-        record.weights[step.number] = weights_of(self.trainer)
+        record.weights[step.number] = copy_weights(self.trainer)
         if recipes.loss_factors:
             record.loss_factors[step.number] = max(recipes.loss_factors)
 
@@ -178,5 +178,5 @@ def _digest(history: WeightHistory) -> bytes:
     for weights in history.values():
         for name in sorted(weights):
             digest.update(name.encode(errors="replace"))
-            digest.update(as_bytes(weights[name]))
+            digest.update(measuring.digest(weights[name]))
     return digest.digest()

@@ -20,6 +20,7 @@ from conformance.record.records import RankFacts
 from .. import refusals
 from ..driver import Plan
 from ..layout import Setup
+from ..trainers import listed_weights
 from . import cutting
 from .batches import PickledBatch
 
@@ -79,7 +80,7 @@ class LoopRank:
         if self._listed is None:
             self._listed = {}
             with contextlib.suppress(Exception):  # a lazy layer or a moving average may not exist yet
-                self._listed = _weights(self._trainer)
+                self._listed = listed_weights(self._trainer)
                 recorder.list_weights(self._listed)
         share, shares = recorder.facts.data_share or (setup.rank, setup.world_size)
         first, count = share * setup.micro_batches, shares * setup.micro_batches
@@ -89,7 +90,7 @@ class LoopRank:
         with recorder.watching_precision():
             self._trainer.step(pieces)
         recorder.note_own_generators()
-        listed = _weights(self._trainer)
+        listed = listed_weights(self._trainer)
         recorder.end_update(listed)
         if recorder.noise is not None:
             self._listed = listed
@@ -125,13 +126,3 @@ def _data_share(trainer: Any, setup: Setup) -> tuple[int, int] | None:
     if not is_pair or not 0 <= share[0] < share[1] <= setup.world_size:
         raise UsageError(f"data_share is {share!r}: give (index, count), with 0 <= index < count <= the world size")
     return int(share[0]), int(share[1])
-
-
-def _weights(trainer: Any) -> dict[str, Tensor]:
-    weights = trainer.weights()
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"weights() returned a {type(weights).__name__}, and must return a dict of tensors by name")
-    for name, value in weights.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"weights() has a {type(value).__name__} under {name!r}, and must hold tensors")
-    return {str(name): value for name, value in weights.items()}

@@ -71,9 +71,9 @@ def first_fault(record: RunRecord, baseline: RunRecord, unmatched: list[set[str]
 def _weights_differ(
     updates: list[Update], unmatched: list[set[str]], ties: dict[str, str], number: int
 ) -> tuple[str, str]:
-    running = set().union(*(update.running for update in updates))
+    listed = [_kept(one, set(), ties) for one in matching.listed_without_running_buffers(updates)]
     trained = [_kept(update.trained, left_out, ties) for update, left_out in zip(updates, unmatched, strict=True)]
-    for by_rank in (trained, [_kept(update.listed, running, ties) for update in updates]):
+    for by_rank in (trained, listed):
         for name in dict.fromkeys(itertools.chain(*by_rank)):
             ranks = matching.copies_differ(by_rank, name)
             if ranks is None:

@@ -11,11 +11,9 @@ from ..comparison import Comparison
 from ..driver import BrokeDown, Checkpoint, Driver, TrainingRun
 from ..layout import Layout, counted
 from ..restored import Loss
+from ..round_off import MOST_EXACT_RANKS
 from . import common, ranks
 
-# With two ranks, the order of a reduction cannot change its result. From three on, DDP's last bits depend on its
-# buckets, which it rearranges after its first step, also when it has just resumed.
-_MOST_EXACT_RANKS = 2
 _OTHER_NUMBERS = (
     "after a restart the random numbers are other ones, as the checkpoint loses a global random generator. "
     "To resume exactly, save each rank's state, as with torch.get_rng_state(), or seed it from the number of the step"
@@ -73,7 +71,7 @@ class _Restarts:
         if not checkpoints:
             raise _CannotJudge(no_checkpoint(saving))
         is_first = self._layout == driver.checkpoint_layouts()[0]
-        if self._layout.ranks > _MOST_EXACT_RANKS and not is_first:
+        if self._layout.ranks > MOST_EXACT_RANKS and not is_first:
             checkpoints = checkpoints[-1:]
         for checkpoint in checkpoints:
             loss = self._restart(saving, checkpoint, again=is_first and checkpoint is checkpoints[0])
@@ -151,7 +149,7 @@ class _Restarts:
         unmatched = matching.unmatched_among_ranks(expected, self._baseline.record)
         comparison = Comparison(self._driver, resumed, saving, last, done, unmatched, unmatched)
         deviation = comparison.first_deviation()
-        if deviation is None and self._layout.ranks > _MOST_EXACT_RANKS:
+        if deviation is None and self._layout.ranks > MOST_EXACT_RANKS:
             return None
         self._require_steady(saving)
         if deviation is None:
