@@ -10,7 +10,7 @@ from conformance.record.summary import Summaries
 from . import round_off, stages
 from .driver import Driver, TrainingRun
 from .matching import starting_weights, starts_alike
-from .round_off import MOST_NOISES, RoundOff
+from .round_off import MOST_NOISES, NoisyRuns
 from .stages import GRADIENT, RATES, UNCLIPPED, WEIGHTS, WholeUpdate
 
 _SAME_RATE = 1e-6  # relative: a rate may be kept in float32 on one side
@@ -85,7 +85,7 @@ class Comparison:
         return common_factor(factors)
 
     def _use(self, precision: Precision) -> None:
-        self.round_off = RoundOff.of(self.driver, self.expected, precision, self.expected_unmatched)
+        self.round_off = NoisyRuns.of(self.driver, self.expected, precision, self.expected_unmatched)
 
     def _found(self, number: int) -> WholeUpdate:
         return stages.whole_update(self.found.record, number - self.done, self.found_unmatched)
