@@ -67,6 +67,8 @@ def table(header, rows):
 def cell(clause):
     if clause["status"] == "known-failure":
         return failure_cell(clause)
+    if clause["status"] == "passed" and clause.get("refused_its_point"):
+        return "refuses"  # the clause allows that, but a reader would take "pass" to mean that the feature works
     return CELLS[clause["status"]]
 
 

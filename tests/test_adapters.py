@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import sys
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch import nn
 from conformance.errors import CannotRun
 from conformance.implementation import ADAPTERS, PARTS, bundled
 from conformance.ranks import hardware
+from conformance.verdict import known_failures
 from reference import Recipe
 
 from . import survey_implementations as survey
@@ -83,6 +85,37 @@ def test_the_matrix_tells_a_defect_from_what_is_none_and_links_its_report(part):
         "| `e` | strict | our set-up |",
         "| passed |  | 0 of 5 |",
     ]
+
+
+def test_the_matrix_tells_a_refusal_from_a_pass():
+    def clause(name, status="passed", **counts):
+        return {"id": name, "part": "trainer", "level": "strict", "status": status, **counts}
+
+    clauses = [
+        clause("a", refused=3, refused_its_point=1),
+        clause("b", refused=3, refused_its_point=0),  # it refused something else, such as a scalar parameter
+        clause("c", "not-run", refused=3, refused_its_point=3),
+        listed("d", "trainer", category="by-design") | {"refused": 3, "refused_its_point": 3},
+    ]
+    assert survey.part_table("trainer", {"mine": {"parts": ["trainer"], "clauses": clauses}}).splitlines()[2:] == [
+        "| `a` | strict | refuses |",
+        "| `b` | strict | pass |",
+        "| `c` | strict | blocked |",
+        "| `d` | strict | by design |",
+        "| passed |  | 2 of 4 |",
+    ]
+
+
+@pytest.mark.parametrize("path", sorted((ADAPTERS / "known_failures").glob("*.toml")), ids=lambda path: path.stem)
+def test_each_bundled_known_failure_says_whether_it_is_a_defect(path):
+    entries = known_failures.read_all(path, torch.__version__)
+    assert [clause for clause, entry in entries.items() if not entry.category] == []
+
+
+def test_the_findings_name_each_script_and_no_other():
+    page = (ROOT / "docs" / "implementations.md").read_text()
+    scripts = {path.name for path in (ROOT / "examples" / "defects").glob("*.py")}
+    assert set(re.findall(r"\.\./examples/defects/(\w+\.py)", page)) == scripts
 
 
 @pytest.fixture
