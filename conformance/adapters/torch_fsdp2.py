@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from reference import Recipe
 
@@ -27,6 +28,8 @@ def make_trainer(model: nn.Module, recipe: Recipe) -> "Trainer":
 
 class Trainer(TorchLoop):
     def __init__(self, model: nn.Module, recipe: Recipe, mesh: DeviceMesh) -> None:
+        if any(options.get("fused") for options in (recipe.options, *(recipe.groups or ()))):
+            _try_fused_step(recipe, mesh)
         dtype = getattr(torch, recipe.precision)
         for buffer in model.to(recipe.device).buffers():  # the policy leaves buffers to the user
             buffer.data = buffer.to(dtype) if buffer.is_floating_point() else buffer
@@ -54,6 +57,13 @@ class Trainer(TorchLoop):
     def _state(self) -> dict[str, Any]:
         model, optimizer = get_state_dict(self.model, self.optimizer)
         return {"model": model, "optimizer": optimizer, **self.extras()}
+
+
+def _try_fused_step(recipe: Recipe, mesh: DeviceMesh) -> None:
+    """DTensor lacks some fused optimizers. It raises NotImplementedError at the first step, and the suite asks now."""
+    param = nn.Parameter(DTensor.from_local(torch.zeros(1, device=recipe.device), mesh))
+    param.grad = torch.zeros_like(param)
+    recipe.optimizer([param], fused=True).step()
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
