@@ -68,7 +68,8 @@ def cell(clause):
     if clause["status"] == "known-failure":
         return failure_cell(clause)
     if clause["status"] == "passed" and clause.get("refused_its_point"):
-        return "refuses"  # the clause allows that, but a reader would take "pass" to mean that the feature works
+        # The clause allows that, but a reader would take "pass" to mean that the feature works.
+        return f"refuses {clause['refused']} of {clause['cases']}"
     return CELLS[clause["status"]]
 
 

@@ -89,7 +89,7 @@ def test_the_matrix_tells_a_defect_from_what_is_none_and_links_its_report(part):
 
 def test_the_matrix_tells_a_refusal_from_a_pass():
     def clause(name, status="passed", **counts):
-        return {"id": name, "part": "trainer", "level": "strict", "status": status, **counts}
+        return {"id": name, "part": "trainer", "level": "strict", "status": status, "cases": 20, **counts}
 
     clauses = [
         clause("a", refused=3, refused_its_point=1),
@@ -98,7 +98,7 @@ def test_the_matrix_tells_a_refusal_from_a_pass():
         listed("d", "trainer", category="by-design") | {"refused": 3, "refused_its_point": 3},
     ]
     assert survey.part_table("trainer", {"mine": {"parts": ["trainer"], "clauses": clauses}}).splitlines()[2:] == [
-        "| `a` | strict | refuses |",
+        "| `a` | strict | refuses 3 of 20 |",
         "| `b` | strict | pass |",
         "| `c` | strict | blocked |",
         "| `d` | strict | by design |",
@@ -247,6 +247,16 @@ def test_fsdp2_does_not_offer_unused_parameters_where_torch_has_no_switch(adapte
     module.Trainer(nn.Linear(1, 1), recipe(), mesh=None)
     with pytest.raises(NotImplementedError, match="set_reduce_scatter_unused_params"):
         module.Trainer(nn.Linear(1, 1), recipe(unused=True), mesh=None)
+
+
+@pytest.mark.parametrize("fields", [{"options": {"fused": True}}, {"groups": [{"params": ["bias"], "fused": True}]}])
+def test_fsdp2_says_before_the_first_step_that_a_fused_optimizer_is_not_offered(adapter, fields):
+    module = adapter("torch-fsdp2")
+    module.DTensor = mock.Mock(from_local=lambda tensor, mesh: tensor)
+    fused = recipe(**fields)
+    fused.optimizer.return_value.step.side_effect = NotImplementedError("no sharding strategy")
+    with pytest.raises(NotImplementedError, match="no sharding strategy"):
+        module.Trainer(nn.Linear(1, 1), fused, mesh=None)
 
 
 def test_replicate_with_fsdp_is_told_of_unused_parameters(adapter):
