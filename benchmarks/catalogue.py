@@ -8,6 +8,7 @@ from conformance.errors import UsageError
 
 # The contenders. LINEAR is the implementation itself, as ten optimizers with a tenth of the parameters each.
 OWN, PYTORCH, BASELINE, LINEAR, UNIT = "implementation", "pytorch", "baseline", "linear", "two-rank test"
+TORCHRUN = "torchrun"
 ALGORITHMS = ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Rprop")
 
 
@@ -50,8 +51,10 @@ WORKLOADS = (
     ),
     Workload("replicate.step", "replicate", "replicate:step", (), BASELINE, 1.03, 1.03, rounds=120, world_size=2),
     Workload("trainer.step", "trainer", "trainer:step", (), BASELINE, 1.05, rounds=120, world_size=2),
-    Workload("check-training.first", None, "check_training:run", (False,), UNIT, 3, rounds=4, slow=True),
-    Workload("check-training.later", None, "check_training:run", (True,), UNIT, 1, rounds=4, slow=True),
+    Workload("check-training.first", None, "check_training:run", (False,), UNIT, 4, rounds=4, slow=True),
+    Workload("check-training.later", None, "check_training:run", (True,), UNIT, 2, rounds=4, slow=True),
+    Workload("run.small", None, "run_script:run", ("small",), TORCHRUN, 8, rounds=2, slow=True),
+    Workload("run.transformers", None, "run_script:run", ("transformers",), TORCHRUN, 8, rounds=2, slow=True),
     Workload("certify.trainer", "trainer", "certify:run", ("certify", "trainer"), UNIT, 10, rounds=2, slow=True),
     Workload("certify.quick", None, "certify:run", ("quick",), UNIT, 4, rounds=2, slow=True),
     Workload("certify.full", None, "certify:run", ("certify",), UNIT, 30, rounds=2, slow=True),

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [coverage, deep, faults, simulated, implementations]
+        environment: [coverage, deep, faults, simulated, implementations, loops, models, scripts]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

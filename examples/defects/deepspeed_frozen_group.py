@@ -1,6 +1,6 @@
 """DeepSpeed 0.20.3: `initialize` raises IndexError if all parameters of one group are frozen.
 
-    DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 deepspeed_frozen_group.py STAGE    # 1 or 2
+DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 deepspeed_frozen_group.py STAGE    # 1 or 2
 """
 
 import importlib

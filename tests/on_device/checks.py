@@ -1,18 +1,20 @@
-"""The three checks, `clause_tests` and a reproducer, on the device that TORCHCERT_DEVICE names."""
+"""The checks, `clause_tests` and a reproducer, on the device that TORCHCERT_DEVICE names."""
 
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 import reference
-from torchcert import check_model, check_optimizer, check_training, clause_tests
+from torchcert import check_model, check_optimizer, check_script, check_training, clause_tests
 
 from .. import loops
-from ..conftest import run, torchcert
+from ..conftest import ROOT, run, torchcert
 from ..faults.catalogue import DEVICE_FAULTS
+from ..training import parallel_loops
 
 DEVICE = os.environ["TORCHCERT_DEVICE"]
 ON_DEVICE = {"device": DEVICE, "share_devices": True}
@@ -75,6 +77,26 @@ def test_check_training_finds_a_sum():
 def test_check_training_finds_that_the_cards_generator_is_lost():
     with pytest.warns(UserWarning, match="loses a global random generator"):
         check_training(Dropping, loops.batch, only=["resume"], world_sizes=[1], micro_batches=[1], **ON_DEVICE)
+
+
+class Experts(parallel_loops.ExpertParallel):
+    def make_model(self, *options):
+        return parallel_loops.Model(*options).to(DEVICE)
+
+
+def test_check_training_judges_expert_parallelism():
+    options = {"only": ["split", "ranks"], "world_sizes": [2], "micro_batches": [1], "steps": 2, **ON_DEVICE}
+    assert check_training(partial(Experts, experts=True), parallel_loops.batch, **options).verdict == "passed"
+    with pytest.raises(AssertionError, match=r"layers\.\*\.mlp\.experts"):
+        check_training(partial(Experts, experts=True, fault="experts_unscaled"), parallel_loops.batch, **options)
+
+
+def test_check_script_runs_a_script_for_cuda_on_the_device(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests" / "training" / "scripts")
+    options = {"resume": "", "world_sizes": [2], **ON_DEVICE}
+    assert check_script("on_cuda.py {batch} none", only=["ranks", "split", "resume"], **options).verdict == "passed"
+    with pytest.raises(AssertionError, match="split fails"):
+        check_script("on_cuda.py {batch} sum", only="split", **options)
 
 
 def test_check_model_passes_the_reference():

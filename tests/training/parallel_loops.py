@@ -78,7 +78,7 @@ class Experts(nn.Module):
     def forward(self, x):
         tokens, ranks = x.flatten(0, 1), EXPERTS // len(self.experts)
         scores, chosen = self.router(tokens).softmax(-1).topk(2)
-        gates = torch.zeros(len(tokens), EXPERTS, dtype=scores.dtype).scatter(1, chosen, scores).T[..., None]
+        gates = scores.new_zeros(len(tokens), EXPERTS).scatter(1, chosen, scores).T[..., None]
         exchange = Exchange.apply if ranks > 1 else torch.clone
         received = exchange((tokens * (gates > 0)).unflatten(0, (ranks, -1)))
         outputs = torch.stack([expert(received[:, n]) for n, expert in enumerate(self.experts.values())], 1)
