@@ -12,14 +12,14 @@ from conformance._torch_private import is_in_backward, tree_leaves
 from conformance.compare.gathering import whole
 
 from .names import unwrapped
-from .records import INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Activation
+from .records import INPUT, INPUT_GRADIENT, OUTPUT, OUTPUT_GRADIENT, Activation, Update
 
 
 class ActivationProbe:
     """Sums over rows and positions are the same however those are shared out, and in whatever order they come."""
 
-    def __init__(self, activations: dict[tuple[str, str], Activation], measuring: Callable[[], Any]) -> None:
-        self._activations, self._measuring = activations, measuring
+    def __init__(self, update: Update, measuring: Callable[[], Any]) -> None:
+        self._activations, self._classes, self._measuring = update.activations, update.module_classes, measuring
         self._names: dict[nn.Module, str] = {}
 
     def learn_names(self, model: nn.Module) -> None:
@@ -28,6 +28,7 @@ class ActivationProbe:
         for name, module in by_name.items():
             if module not in self._names and name not in self._names.values():
                 self._names[module] = name
+                self._classes[name] = type(module).__name__
 
     def call(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Any:
         name = self._names.get(module)

@@ -4,6 +4,7 @@ A draw varies along its last dimension alone, and not at all if it has only one.
 """
 
 import contextlib
+import math
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -30,11 +31,21 @@ _NUMPY_OTHERS = ("permutation", "choice", "binomial", "poisson")
 _PYTHON = ("random", "uniform", "gauss", "randint", "randrange", "choice", "betavariate")
 
 
-class FixedDraws:
-    """`is_noise()` says whether a draw at this moment is noise. `draws` collects the kinds that were met."""
+class _FixedRandom(random.Random):
+    """A class of its own, so that it is not taken for one of the user's generators."""
 
-    def __init__(self, is_noise: Callable[[], bool], draws: set[Draw], device: torch.device) -> None:
+
+class FixedDraws:
+    """`is_noise()` says whether a draw at this moment is noise. `draws` collects the kinds that were met.
+
+    A single uniform number is above one half, or about 0.01 if `is_low`.
+    """
+
+    def __init__(self, is_noise: Callable[[], bool], draws: set[Draw], device: torch.device, is_low: bool) -> None:
         self._is_noise, self._draws, self._device = is_noise, draws, device
+        self._first_uniform = 0.01 if is_low else _GOLDEN_RATIO
+        self._numpy_seed = 9 if is_low else 0
+        self._python_seed = 31 if is_low else 0
         self._count = 0
 
     def install(self, hooks: Hooks) -> None:
@@ -88,15 +99,15 @@ class FixedDraws:
         if not self._applies() or tensor.numel() == 0:
             return kernel(tensor, *args, **kwargs)
         self._note(name, _varying(tensor.shape))
-        return tensor.copy_(formula(_uniform_row(tensor), *args))
+        return tensor.copy_(formula(self._uniform_row(tensor), *args))
 
     def _normal_around(self, name: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
         if not self._applies():
             return kernel(*args, **kwargs)
         mean, std = (*args, 1.0)[:2]
-        result = torch.empty_like(mean + std)
+        result = torch.empty_like(torch.add(mean, std))
         self._note(name, _varying(result.shape))
-        return result.copy_(mean + std * torch.special.ndtri(_uniform_row(result)))
+        return result.copy_(mean + std * torch.special.ndtri(self._uniform_row(result)))
 
     def _with_fixed_seed(self, name: str, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
         if not self._applies():
@@ -110,7 +121,7 @@ class FixedDraws:
     def _from_numpy(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._applies():
             return original(*args, **kwargs)
-        values = getattr(numpy.random.RandomState(0), name)(*args, **kwargs)
+        values = getattr(numpy.random.RandomState(self._numpy_seed), name)(*args, **kwargs)
         shape = numpy.shape(values)
         if name in _NUMPY and not any(isinstance(value, numpy.ndarray) for value in (*args, *kwargs.values())):
             if numpy.size(values) > 1:
@@ -123,17 +134,16 @@ class FixedDraws:
         if not self._applies():
             return original(*args, **kwargs)
         self._note(f"Python's {name}", ())
-        return getattr(random.Random(0), name)(*args, **kwargs)
+        return getattr(_FixedRandom(self._python_seed), name)(*args, **kwargs)
+
+    def _uniform_row(self, like: Tensor) -> Tensor:
+        shape = _varying(like.shape)
+        multiples = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu") * _GOLDEN_RATIO
+        return (self._first_uniform + multiples).frac().view(shape).to(like.device)
 
 
 def _varying(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(shape[-1:]) if len(shape) > 1 else ()
-
-
-def _uniform_row(like: Tensor) -> Tensor:
-    shape = _varying(like.shape)
-    multiples = torch.arange(1, (shape or (1,))[0] + 1, dtype=torch.float64, device="cpu") * _GOLDEN_RATIO
-    return multiples.frac().view(shape).to(like.device)
 
 
 @contextlib.contextmanager

@@ -45,12 +45,3 @@ def restore(saved: dict[str, Any]) -> None:
 
 def digests(saved: dict[str, Any]) -> dict[str, bytes]:
     return {kind: hashlib.sha256(pickle.dumps(state)).digest()[:16] for kind, state in saved.items()}
-
-
-def position(generator: Any) -> str:
-    """Of one that the user's code has made for itself."""
-    if isinstance(generator, numpy.random.Generator):
-        return repr(generator.bit_generator.state)
-    if isinstance(generator, numpy.random.RandomState):
-        return repr(generator.get_state())
-    return repr(generator.getstate())

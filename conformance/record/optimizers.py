@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from conformance import _torch_private
 
@@ -49,9 +50,10 @@ class OptimizerProbe:
         self.is_stepping = False  # not while a closure runs
         self._depth = 0
         self._seen_in_update: set[int] = set()
+        self._last_hooks: dict[int, RemovableHandle] = {}  # by optimizer
 
     def install(self, hooks: Hooks) -> None:
-        hooks.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)))
+        hooks.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._go_last)))
         hooks.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)))
         for holder, name in _torch_private.CLIPPING_FUNCTIONS:
             hooks.wrap(holder, name, self._clip)
@@ -94,6 +96,15 @@ class OptimizerProbe:
                     update.unclipped[name] = summary.scaled(1 / float(max_norm))
         return original(parameters, max_norm, *args, **kwargs)
 
+    def _go_last(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """The optimizer's own hooks run after the global ones, and may still scale or clip the gradients."""
+        self._remove_last_hook(optimizer)
+        self._last_hooks[id(optimizer)] = optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step))
+
+    def _remove_last_hook(self, optimizer: Optimizer) -> None:
+        if id(optimizer) in self._last_hooks:
+            self._last_hooks.pop(id(optimizer)).remove()
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         self._depth += 1
         if self._depth > 1:
@@ -119,6 +130,7 @@ class OptimizerProbe:
         return loss
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._remove_last_hook(optimizer)
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0 and self.is_stepping:
             self.is_stepping, self.has_stepped = False, True

@@ -13,6 +13,8 @@ class Probes:
     controlled: bool = False  # remove what depends on the split by nature
     keeps_autocast: bool = False  # though the run is controlled
     freezes_buffers: bool = False  # each forward starts from the first one's buffers
+    shifts_own_generators: bool = False  # those that the user's code has made give other numbers
+    low_draws: bool = False  # a single random number is near 0, so that a rare branch is taken
     keeps_state: bool = False  # record all that a resume must bring back
     generators_from: tuple[Path, int] | None = None  # a record, and how many of its updates came before this run
     noise_seed: int | None = None  # add noise of the size of a rounding

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from conformance import _torch_private
+from conformance.compare.containers import tensors_in
 from conformance.errors import CannotRun
 from conformance.ranks import hardware
 
@@ -23,6 +24,7 @@ from .hooks import Hooks, users_line
 from .names import memory_of
 from .noise import RoundingNoise
 from .optimizers import OptimizerProbe
+from .own_generators import OwnGeneratorProbe
 from .precision import PrecisionWatch
 from .probes import Probes
 from .records import Observation, RankFacts, Update
@@ -48,12 +50,12 @@ class Recorder:
         self._buffers = buffers.BufferProbe(probes.freezes_buffers)
         self._schedulers = SchedulerProbe(self.hooks)
         self._control = Control(self.facts.arranged, probes.keeps_autocast)
-        self._draws = FixedDraws(self._is_fixed_draw, self.facts.draws, hardware.current_device())
+        self._draws = FixedDraws(self._is_fixed_draw, self.facts.draws, hardware.current_device(), probes.low_draws)
         self._precision = PrecisionWatch(self._phase)
         self._activations: ActivationProbe | None = None
         self._has_forward = self._has_backward = False  # in this update
         self._update_hooks = Hooks()
-        self._own_generators: list[tuple[Any, str]] = []
+        self._own_generators = OwnGeneratorProbe(probes.shifts_own_generators)
 
     @property
     def number(self) -> int:
@@ -124,12 +126,11 @@ class Recorder:
             self._note_state("start")
             if self.probes.controlled:
                 self._control.turn_tf32_off()
-                self._own_generators = [(one, generators.position(one)) for one in self._live.generators]
             if self.noise is not None:
                 self._add_noise(self.noise, listed or {})
         self._activations = None
         if self.probes.traces_update == self.number:
-            self._activations = ActivationProbe(self.update.activations, self.measuring)
+            self._activations = ActivationProbe(self.update, self.measuring)
 
     def counts_step(self) -> bool:
         return self.update is not None
@@ -150,13 +151,16 @@ class Recorder:
         self.facts.updates += 1
         self._write(records.update_file(self.folder, self.rank, self.facts.updates), update)
 
-    def note_own_generators(self) -> None:
-        """Those that were drawn from since the update began."""
-        for generator, position in self._own_generators:
-            if generators.position(generator) != position:
-                self.facts.own_generators.add(
-                    f"{type(generator).__module__.partition('.')[0]}.{type(generator).__name__}"
-                )
+    @contextlib.contextmanager
+    def watching_own_generators(self) -> Iterator[None]:
+        """For a driver that deals the rows itself, so that any draw within a step is noise."""
+        if not self.probes.controlled:
+            yield
+            return
+        with Hooks() as hooks:
+            self._own_generators.begin_update(self._live.generators, hooks)
+            yield
+        self.facts.own_generators |= self._own_generators.drawn_from()
 
     def finish(self) -> None:
         self._update_hooks.close()
@@ -243,7 +247,7 @@ class Recorder:
             return self._call_within(call, module, args, kwargs)
         args, kwargs = self.model_begins(module, args, kwargs)
         with self.measuring():
-            self._before_model(module)
+            self._before_model(module, (args, kwargs))
             copies = self._buffers.before_forward(module) if self.update is not None else []
         output = self._call_within(call, module, args, kwargs)
         with self.measuring():
@@ -251,7 +255,7 @@ class Recorder:
         self.model_ends(args, kwargs, output)
         return output
 
-    def _before_model(self, model: nn.Module) -> None:
+    def _before_model(self, model: nn.Module, inputs: Any) -> None:
         if self.probes.controlled:
             self._control.turn_tf32_off()
         if self._activations is not None:
@@ -260,6 +264,10 @@ class Recorder:
             return
         self._has_forward = True
         self._note_state("forward")
+        if self.probes.keeps_state:
+            for tensor in tensors_in(inputs):
+                if tensor.layout == torch.strided and not tensor.is_nested and measuring.has_values(tensor):
+                    self.update.first_inputs.append(measuring.digest(tensor))
         if self.probes.keeps_state and self.rank == 0:
             trained = set(self.optimizer_probe.parameters())
             self.update.module_tensors = buffers.persistent_tensors(self._live.roots(), trained)

@@ -15,6 +15,14 @@ Options = dict[str, Any]  # of a parameter group, as plain numbers
 INPUT, OUTPUT, OUTPUT_GRADIENT, INPUT_GRADIENT = "input", "output", "output gradient", "input gradient"  # of a module
 
 
+# A group may also hold numbers that rightly depend on the layout, such as the rank. The weights judge those.
+_HYPERPARAMETERS = ("lr", "momentum", "dampening", "weight_decay", "betas", "eps", "alpha", "rho", "lr_decay")
+
+
+def hyperparameters(options: Options) -> Options:
+    return {name: value for name, value in options.items() if name.partition("[")[0] in _HYPERPARAMETERS}
+
+
 class Sample(NamedTuple):
     """One row that a loader yielded. `index` is its place in the dataset, if that is map-style."""
 
@@ -79,6 +87,7 @@ class Update:
 
     batches: list[LoadedBatch] = field(default_factory=list)
     model_rows: list[bytes] = field(default_factory=list)  # digests of the outermost module's inputs
+    first_inputs: list[bytes] = field(default_factory=list)  # digests of the dense tensors that its first call got
     generators: dict[str, dict[str, Any]] = field(default_factory=dict)  # their states at "start" and "forward"
     generator_digests: dict[str, dict[str, bytes]] = field(default_factory=dict)  # also at "backward" and "end"
     added_noise: list[Observation] = field(default_factory=list)
@@ -94,6 +103,7 @@ class Update:
     running: set[str] = field(default_factory=set)  # those of `listed` that a forward updates
     loss_scales: list[dict[str, Any]] = field(default_factory=list)
     activations: dict[tuple[str, str], Activation] = field(default_factory=dict)  # by module and side, in order
+    module_classes: dict[str, str] = field(default_factory=dict)  # of the modules in `activations`
     output_bytes: int = 0  # how much a script had printed when the optimizer stepped
     is_final: bool = False  # a script ended after it, and may have changed its weights for other reasons
 

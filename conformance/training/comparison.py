@@ -98,18 +98,18 @@ class Comparison:
         return union([starting_weights(record, rank) | record.facts[rank].start for rank in record.ranks])
 
     def _compensating_rate(self) -> float:
-        """The ratio of the two runs' rates, if the gradients have the inverse ratio. Otherwise 1."""
+        """The ratio of the two runs' rates, if most gradients have the inverse ratio. Otherwise 1."""
         for number in range(self.done + 1, self.done + self.updates + 1):
             found, expected = self._found(number), self._expected(number)
-            ratios: list[float | None] = []
-            for name in found.rates.keys() & expected.rates.keys():
-                if expected.rates[name].get("lr") and found.rates[name].get("lr"):
-                    ratios.append(found.rates[name]["lr"] / expected.rates[name]["lr"])
-            if ratios:
-                ratio = common_factor(ratios)
-                gradients = _factors(found.tensors[GRADIENT], expected.tensors[GRADIENT])
-                inverses = [one for one in gradients.values() if one and ratio and abs(one * ratio - 1) < 0.05]
-                return ratio if ratio and 2 * len(inverses) > len(gradients) else 1.0
+            ratios = _rate_ratios(found, expected)
+            if not ratios:
+                continue  # a warm-up may start at zero
+            ratio = common_factor(ratios)
+            if ratio is None:
+                return 1.0
+            factors = _factors(found.tensors[GRADIENT], expected.tensors[GRADIENT]).values()
+            inverse = [factor for factor in factors if factor is not None and abs(factor * ratio - 1) < 0.05]
+            return ratio if len(inverse) > len(factors) / 2 else 1.0
         return 1.0
 
     def _walk(self, most_runs: int) -> Deviation | None:
@@ -173,20 +173,27 @@ class Comparison:
     def _rate_noises(self, number: int, found: WholeUpdate, expected: WholeUpdate) -> dict[str, float]:
         """By the words for the difference. Where the rate makes up for the gradient, the weights judge the rest."""
         noises: dict[str, float] = {}
-        seen = set()
         for name in expected.rates.keys() & found.rates.keys():
-            if (id(found.rates[name]), id(expected.rates[name])) in seen:
-                continue
-            seen.add((id(found.rates[name]), id(expected.rates[name])))
-            for option, value in expected.rates[name].items():
+            wanted = expected.rates[name]
+            if self.rate_factor != 1:
+                wanted = {"lr": wanted["lr"] * self.rate_factor} if "lr" in wanted else {}
+            for option, value in wanted.items():
                 actual = found.rates[name].get(option, value)
-                if option == "lr":
-                    value *= self.rate_factor
-                if actual != value and (self.rate_factor == 1 or option == "lr"):
-                    unit = self.round_off.noise(number, RATES, option) + _SAME_RATE * abs(value) / MOST_NOISES
-                    text = f"the optimizer's {option} is {actual:.6g}, not {value:.6g}"
-                    noises[text] = abs(actual - value) / unit if unit else math.inf
+                if actual == value:
+                    continue
+                unit = self.round_off.noise(number, RATES, option) + _SAME_RATE * abs(value) / MOST_NOISES
+                text = f"the optimizer's {option} is {actual:.6g}, not {value:.6g}"
+                noises[text] = abs(actual - value) / unit if unit else math.inf
         return noises
+
+
+def _rate_ratios(found: WholeUpdate, expected: WholeUpdate) -> list[float | None]:
+    ratios: list[float | None] = []
+    for name in found.rates.keys() & expected.rates.keys():
+        rate, expected_rate = found.rates[name].get("lr"), expected.rates[name].get("lr")
+        if rate and expected_rate:
+            ratios.append(rate / expected_rate)
+    return ratios
 
 
 def _largest_norm(stage: str, tensors: Summaries) -> float:

@@ -34,7 +34,6 @@ class Feed:
     source: Path
     own: Path
     at_loader: bool
-    in_reverse: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Plan:
     saves: bool = False
     start: Checkpoint | None = None
     feed: Feed | None = None
+    shuffles_rows: bool = False  # within each batch that the driver deals or feeds
     is_fresh: bool = False  # in processes that have made no other run
     repetition: int = 0  # tells a run from an equal one that was made before
 
@@ -60,6 +60,7 @@ class Plan:
             "the plain baseline": self.plain,
             "restarted": self.start,
             "fed": self.feed,
+            "with its rows in another order": self.shuffles_rows,
             "with noise": self.probes.noise_seed is not None,
             "watching its precision": self.probes.watches_precision,
             "tracing its modules": self.probes.traces_update,
@@ -110,6 +111,10 @@ class Driver(ABC):
     def saving(self, unbroken: TrainingRun) -> TrainingRun:
         """A run like that one, which has left checkpoints."""
 
+    def shuffled(self, run: TrainingRun) -> Plan | None:
+        """The plan of a run like that one, whose batches have their rows in another order. None if there is no way."""
+        return replace(run.plan.probing(keeps_state=False), shuffles_rows=True)
+
     def can_save(self) -> bool:
         return True
 
@@ -137,6 +142,15 @@ class Driver(ABC):
         if isinstance(outcome, BrokeDown):
             raise outcome
         return outcome
+
+    def attempt(self, plan: Plan) -> TrainingRun | None:
+        """For a run that we have disturbed, where an exception may be our doing. Only a crash is raised."""
+        try:
+            return self.run(plan)
+        except BrokeDown as error:
+            if error.kind == "crash":
+                raise
+            return None
 
     def new_folder(self) -> Path:
         self._folders += 1

@@ -50,14 +50,15 @@ def _unmatched(
     record: RunRecord, rank: int, baseline: RunRecord, is_expected: Callable[[str, Summary], bool]
 ) -> set[str]:
     facts = record.facts[rank]
-    is_baseline_whole = baseline.share_of(0)[1] == len(baseline.ranks)
-    if (is_baseline_whole and facts.trained_elements >= baseline.facts[0].trained_elements) or not record.updates:
+    baseline_has_whole_model = baseline.share_of(0)[1] == len(baseline.ranks)
+    trains_whole_model = baseline_has_whole_model and facts.trained_elements >= baseline.facts[0].trained_elements
+    if trains_whole_model or not record.updates:
         return set()
     start = starting_weights(record, rank)
-    doubtful = {_block(name) for name, one in start.items() if not is_expected(name, one)}
+    doubtful_blocks = {_block(name) for name, one in start.items() if not is_expected(name, one)}
     unmatched = set()
     for name in record.update(record.updates, rank).trained.keys() - facts.listed_names:
-        if name not in start or any(f"{name}.".startswith(block) for block in doubtful):
+        if name not in start or f"{name}.".startswith(tuple(doubtful_blocks)):
             unmatched.add(name)
     return unmatched
 

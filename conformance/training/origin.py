@@ -1,5 +1,6 @@
 """Says where a difference begins: in a module's forward or backward, in some gradients, or after them."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass, replace
@@ -58,27 +59,27 @@ def _after_the_gradients(comparison: Comparison, deviation: Deviation, other: st
 
 
 def _in_parameters(deviation: Deviation, other: str) -> Origin:
-    factor = common_factor([*deviation.factors.values(), *[1.0] * len(deviation.others)])
-    odd = [name for name, one in deviation.factors.items() if not (factor and one and _close(one, factor))]
-    if factor is not None and not odd and not deviation.others:
-        cause = "a sum in place of a mean" if factor > 1 else "a division too many, or a missing factor"
-        return Origin("all gradients", f"Every gradient is {times(factor)} {other}, as from {cause}.")
-    rest = "all others are right"
-    if not deviation.others:
-        if factor is None or not odd:
+    wrong, rest = list(deviation.factors), "all others are right"
+    if not deviation.others:  # every gradient differs
+        factor = common_factor(list(deviation.factors.values()))
+        if factor is None:
             return Origin("all gradients", "Every gradient differs, and not by one factor.")
+        wrong = [name for name, own in deviation.factors.items() if own is None or not _close(own, factor)]
         rest = f"all others are {times(factor)} {other}"
-    names = odd if not deviation.others else list(deviation.factors)
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        one = deviation.factors[name]
-        groups.setdefault("wrong" if one is None or _close(one, 1) else f"{times(round(one, 2))} {other}", []).append(
-            name
-        )
+        if not wrong:
+            cause = "a sum in place of a mean" if factor > 1 else "a division too many, or a missing factor"
+            return Origin("all gradients", f"Every gradient is {times(factor)} {other}, as from {cause}.")
+
+    names_by_error: dict[str, list[str]] = {}
+    for name in wrong:
+        factor = deviation.factors[name]
+        error = "wrong" if factor is None or _close(factor, 1) else f"{times(round(factor, 2))} {other}"
+        names_by_error.setdefault(error, []).append(name)
     everything = [*deviation.factors, *deviation.others]
-    patterns = {how: _patterns(members, everything) for how, members in groups.items()}
-    parts = [f"{_listed(found)}: {how}" for how, found in list(patterns.items())[:_MOST_PATTERNS]]
-    return Origin(next(iter(patterns.values()))[0], f"The gradients of {'; '.join(parts)}; {rest}.")
+    groups = [(_patterns(names, everything), error) for error, names in names_by_error.items()]
+    parts = [f"{_listed(patterns)}: {error}" for patterns, error in groups[:_MOST_PATTERNS]]
+    first_patterns = groups[0][0]
+    return Origin(first_patterns[0], f"The gradients of {'; '.join(parts)}; {rest}.")
 
 
 def _close(one: float, other: float) -> bool:
@@ -146,12 +147,18 @@ def _in_a_module(comparison: Comparison, number: int) -> Origin | None:
     table: dict[str, dict[str, str]] = {}
     for (name, side), status in statuses.items():
         table.setdefault(name, {})[side] = status
+    classes: dict[str, str] = {}
+    for update in expected.by_rank(number):
+        classes |= update.module_classes
     origin = None
     for name, side in statuses:
-        if side == OUTPUT and table[name].get(INPUT) == SAME and table[name][side] == DIFFERS:
-            origin = Origin(name, f"It begins in the forward of `{name}`: its output differs, and its input does not.")
-        if side == INPUT_GRADIENT and table[name].get(OUTPUT_GRADIENT) == SAME and table[name][side] == DIFFERS:
-            sentence = f"It begins in the backward of `{name}`: it gets the right gradient, and passes on a wrong one."
+        if table[name][side] != DIFFERS:
+            continue
+        module = f"`{name}` ({classes[name]})"
+        if side == OUTPUT and table[name].get(INPUT) == SAME:
+            origin = Origin(name, f"It begins in the forward of {module}: its output differs, and its input does not.")
+        if side == INPUT_GRADIENT and table[name].get(OUTPUT_GRADIENT) == SAME:
+            sentence = f"It begins in the backward of {module}: it gets the right gradient, and passes on a wrong one."
             origin = Origin(name, sentence)
         if origin is not None:
             table[name][side] = "differs first"
@@ -217,7 +224,11 @@ def _assemblies(record: RunRecord, number: int, key: tuple[str, str]) -> list[Ac
     for rank, update in enumerate(record.by_rank(number)):
         if key in update.activations:
             by_share.setdefault(record.share_of(rank)[0], []).append(update.activations[key])
-    choices = [list(choice) for choice in zip(*by_share.values(), strict=False)]
+    choices = [list(one_of_each) for one_of_each in zip(*by_share.values(), strict=False)]
     if len(choices) > 1:
-        choices.append([one for holders in by_share.values() for one in holders])
-    return [sum(choice[1:], choice[0]) for choice in choices if len({one.sums.shape for one in choice}) == 1]
+        choices.append(list(itertools.chain(*by_share.values())))
+    assemblies = []
+    for first, *others in choices:
+        if all(one.sums.shape == first.sums.shape for one in others):
+            assemblies.append(sum(others, start=first))
+    return assemblies

@@ -13,7 +13,7 @@ _SAME_LATER_RATE = 1e-4  # relative: an optimizer may adapt its options to the g
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostState:
     """State that did not come back. `origin` is the tensor or the stage where that first shows."""
 
     stage: str
@@ -21,7 +21,7 @@ class Loss:
     origin: str = ""
 
 
-def first_loss(resumed: RunRecord, unbroken: RunRecord, done: int) -> Loss | None:
+def first_lost_state(resumed: RunRecord, unbroken: RunRecord, done: int) -> LostState | None:
     """Both runs have one layout, and `resumed` began after `done` updates of `unbroken`."""
     last = min(resumed.updates, unbroken.updates - done)
     if last < 1:
@@ -29,30 +29,30 @@ def first_loss(resumed: RunRecord, unbroken: RunRecord, done: int) -> Loss | Non
     pairs = list(zip(resumed.by_rank(1), unbroken.by_rank(done + 1), strict=True))
     for check in (_weights, _optimizer_state, _loss_scale):
         for rank, (found, expected) in enumerate(pairs):
-            loss = check(found, expected)
-            if loss is not None:
-                return _on_rank(loss, rank)
-    loss = _module_tensors(resumed, unbroken, done) or _rates(resumed, unbroken, done, last)
-    if loss is None and resumed.updates == unbroken.updates - done:
-        loss = _future_rates(resumed, unbroken)
-    return loss
+            lost = check(found, expected)
+            if lost is not None:
+                return _on_rank(lost, rank)
+    lost = _module_tensors(resumed, unbroken, done) or _rates(resumed, unbroken, done, last)
+    if lost is None and resumed.updates == unbroken.updates - done:
+        lost = _future_rates(resumed, unbroken)
+    return lost
 
 
-def _on_rank(loss: Loss, rank: int) -> Loss:
+def _on_rank(lost: LostState, rank: int) -> LostState:
     if rank == 0:
-        return loss
-    return Loss(loss.stage, f"on rank {rank} but not on rank 0, {loss.text}", loss.origin)
+        return lost
+    return LostState(lost.stage, f"on rank {rank} but not on rank 0, {lost.text}", lost.origin)
 
 
-def _weights(found: Update, expected: Update) -> Loss | None:
+def _weights(found: Update, expected: Update) -> LostState | None:
     for name, one in expected.before.items():
         if name in found.before and not summary.identical(found.before[name], one):
             difference = summary.describe_difference(name, found.before[name], one)
-            return Loss("weights", f"the weights are not restored: {difference}", name)
+            return LostState("weights", f"the weights are not restored: {difference}", name)
     return None
 
 
-def _optimizer_state(found: Update, expected: Update) -> Loss | None:
+def _optimizer_state(found: Update, expected: Update) -> LostState | None:
     """A load may add entries, as torch's distributed checkpoint does."""
     if not found.before:
         return None  # the update was skipped
@@ -60,20 +60,20 @@ def _optimizer_state(found: Update, expected: Update) -> Loss | None:
         if name.rpartition(" of ")[2] not in (*found.before, "the optimizer"):
             continue
         if name not in found.state and one.norm > 0:
-            return Loss("state", f"the optimizer's state is not restored: {name} is missing", "the optimizer")
+            return LostState("state", f"the optimizer's state is not restored: {name} is missing", "the optimizer")
         if name in found.state and not summary.identical(found.state[name], one):
             difference = summary.describe_difference(name, found.state[name], one)
-            return Loss("state", f"the optimizer's state is not restored: {difference}", "the optimizer")
+            return LostState("state", f"the optimizer's state is not restored: {difference}", "the optimizer")
     return None
 
 
-def _loss_scale(found: Update, expected: Update) -> Loss | None:
+def _loss_scale(found: Update, expected: Update) -> LostState | None:
     words = {"scale": "the loss scale", "_growth_tracker": "the count of steps after which the loss scale grows"}
     for key, what in words.items():
         actual, wanted = (sorted(scaler.get(key, 0) for scaler in one.loss_scales) for one in (found, expected))
         for one, other in zip(actual, wanted, strict=False):
             if one != other:
-                return Loss(
+                return LostState(
                     "state", f"{what} is {one:g}, not {other:g}: the GradScaler is not restored", "the loss scale"
                 )
     return None
@@ -83,29 +83,34 @@ def moving_tensors(record: RunRecord, number: int) -> dict[str, set[bytes]]:
     """The persistent tensors that every update changes, with their digests as update `number` begins."""
     tables = [record.update(one).module_tensors for one in record.numbers]
     moving: dict[str, set[bytes]] = {}
-    for name, digests in tables[number - 1].items():
-        history = [set(table[name]) for table in tables[1:] if name in table]
+    for name, digests in tables[number - 1].items():  # several modules may have a tensor of one name
+        history = _history(name, tables[1:])  # the first update may only make or copy an average
         if len(history) < 2:
-            history = [set(table[name]) for table in tables if name in table]
+            history = _history(name, tables)
         if len(history) > 1 and all(later - earlier for earlier, later in itertools.pairwise(history)):
-            moving[name] = set(digests) - set.intersection(*history)
+            never_changed = set.intersection(*history)
+            moving[name] = set(digests) - never_changed
     return moving
 
 
-def _module_tensors(resumed: RunRecord, unbroken: RunRecord, done: int) -> Loss | None:
+def _history(name: str, tables: list[dict[str, list[bytes]]]) -> list[set[bytes]]:
+    return [set(table[name]) for table in tables if name in table]
+
+
+def _module_tensors(resumed: RunRecord, unbroken: RunRecord, done: int) -> LostState | None:
     return module_tensors_differ(resumed, unbroken, done, 1) if done else None
 
 
-def module_tensors_differ(resumed: RunRecord, unbroken: RunRecord, done: int, number: int) -> Loss | None:
+def module_tensors_differ(resumed: RunRecord, unbroken: RunRecord, done: int, number: int) -> LostState | None:
     found = resumed.update(number).module_tensors
     for name, digests in moving_tensors(unbroken, done + number).items():
         if name in found and not digests <= set(found[name]):
             text = f"a module's {name} is not restored, though every update changes it, as it does a moving average"
-            return Loss("weights", text, name)
+            return LostState("weights", text, name)
     return None
 
 
-def _rates(resumed: RunRecord, unbroken: RunRecord, done: int, last: int) -> Loss | None:
+def _rates(resumed: RunRecord, unbroken: RunRecord, done: int, last: int) -> LostState | None:
     for number in range(1, last + 1):
         pairs = zip(resumed.by_rank(number), unbroken.by_rank(done + number), strict=True)
         for rank, (found, expected) in enumerate(pairs):
@@ -118,11 +123,11 @@ def _rates(resumed: RunRecord, unbroken: RunRecord, done: int, last: int) -> Los
                 text = exact.rates_differ(found.rates, wanted, _SAME_LATER_RATE)
             if text:
                 text = f"in update {done + number} {text}: look at the scheduler, and at the count that sets the rate"
-                return _on_rank(Loss("rates", text, "the rates"), rank)
+                return _on_rank(LostState("rates", text, "the rates"), rank)
     return None
 
 
-def _future_rates(resumed: RunRecord, unbroken: RunRecord) -> Loss | None:
+def _future_rates(resumed: RunRecord, unbroken: RunRecord) -> LostState | None:
     if resumed.update(resumed.updates).loss_scales != unbroken.update(unbroken.updates).loss_scales:
         return None
     for rank, (found, expected) in enumerate(zip(resumed.facts, unbroken.facts, strict=True)):
@@ -130,7 +135,7 @@ def _future_rates(resumed: RunRecord, unbroken: RunRecord) -> Loss | None:
             texts = [_first_other_rate(rates, wanted) for other, rates in found.future_rates if other == kind]
             if texts and all(texts):
                 text = f"its {kind} is not restored: {texts[0]}. Look at the scheduler's state_dict()"
-                return _on_rank(Loss("rates", text, "the rates"), rank)
+                return _on_rank(LostState("rates", text, "the rates"), rank)
     return None
 
 

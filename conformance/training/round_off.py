@@ -9,7 +9,7 @@ from conformance.record.records import Precision
 from conformance.record.summary import Summary
 
 from . import stages
-from .driver import BrokeDown, Driver, TrainingRun
+from .driver import Driver, TrainingRun
 
 MOST_NOISES = 8  # correct float32 runs lie within about 1 of the baseline, and faulty ones thousands away
 FIRST_RUNS, MOST_RUNS = 3, 23  # a few runs can all miss the rounding that flips a ReLU or a value in 16 bits
@@ -49,12 +49,10 @@ class NoisyRuns:
         updates = record.updates if self._runs[number] < FIRST_RUNS else number
         plan = self._run.plan.probing(noise_seed=seed, noise_precision=self.precision, keeps_state=False)
         self._runs.update(range(1, updates + 1))
-        try:
-            noisy = self._driver.run(replace(plan, updates=updates)).record
-        except BrokeDown as error:
-            if error.kind == "crash":
-                raise
+        noisy_run = self._driver.attempt(replace(plan, updates=updates))
+        if noisy_run is None:
             return  # the noise may have tripped an assertion of the user's
+        noisy = noisy_run.record
         for one in range(1, min(updates, noisy.updates) + 1):
             found = stages.whole_update(noisy, one, self._unmatched)
             self._widen(one, found, stages.whole_update(record, one, self._unmatched))
@@ -86,13 +84,8 @@ def floor(expected: Summary, largest_norm: float = 0.0) -> float:
 def precision_of(driver: Driver, run: TrainingRun) -> Precision:
     """From the operators of two updates."""
     plan = replace(run.plan.probing(watches_precision=True, keeps_state=False), updates=min(2, run.record.updates))
-    try:
-        record = driver.run(plan).record
-    except BrokeDown as error:
-        if error.kind == "crash":
-            raise
-        return Precision()
+    watched = driver.attempt(plan)
     precision = Precision()
-    for facts in record.facts:
+    for facts in watched.record.facts if watched else []:
         precision |= facts.precision
     return precision

@@ -63,3 +63,8 @@ def same_updates(one: RunRecord, other: RunRecord, last: int, done: int = 0) -> 
         if contents(one, number, from_loader) != contents(other, done + number, from_loader):
             return number - 1
     return last
+
+
+def other_order(count: int) -> list[int]:
+    """The odd rows and then the even ones backwards, which gives a row other neighbours and another opposite."""
+    return [*range(1, count, 2), *reversed(range(0, count, 2))]

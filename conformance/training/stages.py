@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from conformance.record.records import Options, RunRecord, union
+from conformance.record.records import Options, RunRecord, hyperparameters, union
 from conformance.record.summary import Summaries
 
 from .matching import copies_differ
@@ -40,7 +40,7 @@ def whole_update(record: RunRecord, number: int, unmatched: list[set[str]] | Non
         by_stage[WEIGHTS].append({} if update.is_final else weights)
         for name, options in update.rates.items():
             if name not in left_out:
-                rates.setdefault(name, options)
+                rates.setdefault(name, hyperparameters(options))
     tensors = {stage: union(by_rank) for stage, by_rank in by_stage.items()}
     if len(record.ranks) > 1:
         _drop_local_gradients(tensors, by_stage)

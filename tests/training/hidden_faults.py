@@ -1,6 +1,7 @@
 """Loops whose faults lie in seeds, state and restarts, and correct ones that look faulty. `Loop` is correct."""
 
 import os
+import random
 
 import numpy
 import torch
@@ -426,3 +427,73 @@ class StartDependsOnTheLayout(Loop):
     def __init__(self, setup):
         torch.manual_seed(setup.world_size)
         super().__init__(setup)
+
+
+class NumPyGeneratorForEachStep(Loop):
+    def loss(self, inputs, targets):
+        return super().loss(inputs * float(numpy.random.default_rng(self.setup.rank).random()), targets)
+
+
+class RandomStateForEachStep(Loop):
+    def loss(self, inputs, targets):
+        return super().loss(inputs + torch.tensor(numpy.random.RandomState(0).rand(*inputs.shape)).float(), targets)
+
+
+class MixupByFlipping(Loop):
+    def loss(self, inputs, targets):
+        return super().loss(0.7 * inputs + 0.3 * inputs.flip(0), 0.7 * targets + 0.3 * targets.flip(0))
+
+
+class MixupByRolling(Loop):
+    def loss(self, inputs, targets):
+        return super().loss(0.7 * inputs + 0.3 * inputs.roll(1, 0), 0.7 * targets + 0.3 * targets.roll(1, 0))
+
+
+class SumBesideAGeneratorForLogging(SumUnderAdam):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.generator = random.Random(0)
+
+    def update(self):
+        self.is_logged = self.generator.random() < 0.1
+        super().update()
+
+
+class SumInARareBranch(Loop):
+    def loss(self, inputs, targets):
+        loss = super().loss(inputs, targets)
+        return loss + self.model[0].weight.square().sum() if random.random() < 0.1 else loss
+
+
+class RareBranch(Loop):
+    def loss(self, inputs, targets):
+        return super().loss(-inputs if torch.rand(()) < 0.1 else inputs, targets)
+
+
+class HookTakesTheMean(Loop):
+    loss = SumUnderAdam.loss
+
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.optimizer.register_step_pre_hook(self.divide)
+
+    def divide(self, optimizer, args, kwargs):
+        for parameter in self.model.parameters():
+            parameter.grad /= self.setup.micro_batches
+
+
+class GroupHoldsTheLayout(Loop):
+    def make_optimizer(self):
+        group = {"params": self.model.parameters(), "rank": self.setup.rank, "world_size": self.setup.world_size}
+        return torch.optim.SGD([group], lr=0.1)
+
+
+class SeedsFromAnUnsavedCount(Loop):
+    """After a restart it has other noise, and no wrong number."""
+
+    steps = 0
+
+    def step(self, batches):
+        self.steps += 1
+        torch.manual_seed(100 * self.steps + self.setup.rank)
+        super().step([(inputs + torch.randn_like(inputs), targets) for inputs, targets in batches])

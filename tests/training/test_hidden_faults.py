@@ -31,6 +31,8 @@ FAULTY = [
     (loops.SumUnderAdam, ONE_RANK, "split", "gradient", r"Every gradient is 2\.0 times"),
     (loops.SumWithDropout, ONE_RANK, "split", "gradient", r"Every gradient is 2\.0 times"),
     (loops.SumBesideARunningBuffer, ONE_RANK, "split", "gradient", r"Every gradient is 2\.0 times"),
+    (loops.SumBesideAGeneratorForLogging, ONE_RANK, "split", "gradient", r"Every gradient is 2\.0 times"),
+    (loops.SumInARareBranch, ONE_RANK, "split", "gradient", "`0.weight`.* a branch that is taken by chance"),
     (loops.SumBehindClipping, ONE_RANK, "split", "gradient before clipping", r"Every gradient is 2\.0 times"),
     (
         loops.MeanOfMeansUnderWarmUp,
@@ -51,6 +53,9 @@ CORRECT = [
     (loops.RateMakesUpForTheSum, "split"),
     (loops.ReducesInsideTheStep, "split"),
     (loops.TurnsTF32On, "split"),
+    (loops.RareBranch, "split"),
+    (loops.HookTakesTheMean, "split"),
+    (loops.GroupHoldsTheLayout, ["split", "ranks"]),
 ]
 
 
@@ -76,6 +81,10 @@ def test_a_correct_loop_passes(build, only):
         (loops.Mixup, r"draws randperm over its rows \(hidden_faults.py:\d+\), as mixup does"),
         (loops.SpectralNorm, "the buffer 0.weight_u and computes with it, as spectral_norm does"),
         (loops.OwnNumPyGenerator, "a numpy.Generator of its own"),
+        (loops.NumPyGeneratorForEachStep, "a numpy.Generator of its own"),
+        (loops.RandomStateForEachStep, "by its place in the batch"),
+        (loops.MixupByFlipping, "by its place in the batch, as mixup does"),
+        (loops.MixupByRolling, "by its place in the batch, as mixup does"),
         (loops.StartDependsOnTheLayout, "the starting weights are not the baseline's"),
     ],
 )
@@ -84,6 +93,12 @@ def test_what_depends_on_the_split_by_nature_is_named(build, cause):
     split = result_of(check_training, build, loops.batch, only="split", **layouts).properties["split"]
     assert split.status == "cannot be judged"
     assert re.search(cause, split.text), split.text
+
+
+def test_other_noise_after_a_restart_is_a_note():
+    result = result_of(check_training, loops.SeedsFromAnUnsavedCount, loops.batch, only="resume", **ONE_RANK)
+    assert result.verdict == "passed", result
+    assert "each step seeds itself otherwise" in str(result)
 
 
 @pytest.mark.parametrize(("crashes", "message"), [(True, "exited with code 3"), (False, "AssertionError: once")])

@@ -131,7 +131,7 @@ def test_a_fault_of_another_world_size_alone():
 
 def test_a_fault_that_only_a_plain_baseline_shows():
     clips_more = with_(optimize=lambda self: torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9))
-    _, text = failing(clips_more, plain=Loop, **ALONE)
+    _, text = failing(clips_more, plain=Loop, **ALONE | {"micro_batches": (1, 2)})
     assert "with 1 micro-batch on 1 rank" in text
     assert "the optimizer's lr is 0.05, not 0.1" in text
 

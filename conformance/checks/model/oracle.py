@@ -35,6 +35,8 @@ class OracleRank(ModelRank):
         disagreement = self._disagreement(step, exact, largest_norm)
         for name, gradient in step.gradients.items():
             precision = self.compute_precision(gradient.value.dtype)
+            if disagreement and not exact[name].isfinite().all():
+                continue  # it has no round-off, so the wrapper must follow DDP
             if disagreement:
                 gradient.oracle = self.record.store(exact[name].to(gradient.value.dtype))
                 gradient.oracle_round_off = tolerance.round_off_from_exact(exact[name], precision, scale)

@@ -14,16 +14,19 @@ from conformance.ranks import sending
 from conformance.record import measuring
 from conformance.record.generators import seed_everything
 
+from ..rows import other_order
 from .batches import PickledBatch
 
 _ARRAYS = (Tensor, numpy.ndarray)
 
 
-def piece(batch: PickledBatch, index: int, pieces: int, device: torch.device) -> Any:
+def piece(batch: PickledBatch, index: int, pieces: int, device: torch.device, shuffles: bool) -> Any:
     """A copy. What has no rows, such as a number, goes to every piece."""
     start, stop = index * batch.rows // pieces, (index + 1) * batch.rows // pieces
 
     def cut(array: Any) -> Any:
+        if shuffles and array.ndim:
+            array = array[other_order(batch.rows)]
         rows = array[start:stop] if array.ndim else array
         if not isinstance(rows, Tensor):
             return rows.copy()

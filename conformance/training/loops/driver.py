@@ -97,8 +97,11 @@ class LoopDriver(Driver):
         return [late] if plan.probes.controlled else sorted({1, late})
 
     def _make(self, plan: Plan, folder: Path) -> TrainingRun:
-        key = (plan.layout.ranks, plan.start is not None and plan.start.done_before == 0)
-        if plan.is_fresh or self._is_isolated or (plan.start is not None and not key[1]):
+        # The workers are kept for the next run. A restart gets others than those that saved, so a second one gets new.
+        is_first_restart = plan.start is not None and plan.start.done_before == 0
+        is_second_restart = plan.start is not None and not is_first_restart
+        key = (plan.layout.ranks, is_first_restart)
+        if plan.is_fresh or self._is_isolated or is_second_restart:
             with self._workers(*key) as workers:
                 return self._train(workers, plan, folder)
         is_reused = key in self._kept

@@ -84,12 +84,13 @@ class LoopRank:
                 recorder.list_weights(self._listed)
         share, shares = recorder.facts.data_share or (setup.rank, setup.world_size)
         first, count = share * setup.micro_batches, shares * setup.micro_batches
-        pieces = [cutting.piece(batch, first + index, count, setup.device) for index in range(setup.micro_batches)]
+        pieces = []
+        for index in range(first, first + setup.micro_batches):
+            pieces.append(cutting.piece(batch, index, count, setup.device, self._plan.shuffles_rows))
         recorder.begin_update(self._listed)
         self._listed = {}  # it may hold copies of all weights
-        with recorder.watching_precision():
+        with recorder.watching_own_generators(), recorder.watching_precision():
             self._trainer.step(pieces)
-        recorder.note_own_generators()
         listed = listed_weights(self._trainer)
         recorder.end_update(listed)
         if recorder.noise is not None:

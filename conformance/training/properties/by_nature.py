@@ -1,11 +1,14 @@
 """What still depends on the split in a controlled run. A difference that it can explain is no fault."""
 
+from dataclasses import replace
+
 from conformance.record import summary
 from conformance.record.records import RunRecord, union
 
 from .. import exact, matching, stages
 from ..comparison import Comparison, Deviation
 from ..driver import Driver
+from ..layout import ALONE
 
 _REMEDY = "Turn that off for this check, or leave split and reshard out"
 
@@ -31,10 +34,10 @@ def cause(driver: Driver, comparison: Comparison, deviation: Deviation) -> str:
     found, expected = comparison.found.record, comparison.expected.record
     reason = (
         _other_draws(found, expected)
-        or _own_generator(found)
+        or _own_generator(driver, comparison)
         or _unknown_draw(found, deviation.number - comparison.done)
     )
-    reason = reason or _running_buffer(driver, comparison)
+    reason = reason or _running_buffer(driver, comparison) or _order_of_rows(driver, comparison, deviation)
     if reason:
         return f"{reason}, which depends on the split by nature. {_REMEDY}"
     if "float16" in vars(comparison.round_off.precision).values() and _one_skips(comparison, deviation.number):
@@ -55,10 +58,15 @@ def _other_draws(found: RunRecord, expected: RunRecord) -> str:
     return ""
 
 
-def _own_generator(found: RunRecord) -> str:
-    for facts in found.facts:
-        if facts.own_generators:
-            return f"the step draws from a {min(facts.own_generators)} of its own"
+def _own_generator(driver: Driver, comparison: Comparison) -> str:
+    """One that only chooses what to log changes no weight, and excuses nothing."""
+    for run in (comparison.found, comparison.expected):
+        classes = set().union(*(facts.own_generators for facts in run.record.facts))
+        if not classes:
+            continue
+        shifted = driver.attempt(run.plan.probing(shifts_own_generators=True, keeps_state=False))
+        if shifted is None or exact.first_difference(shifted.record, run.record):
+            return f"the step draws from a {min(classes)} of its own"
     return ""
 
 
@@ -82,6 +90,18 @@ def _running_buffer(driver: Driver, comparison: Comparison) -> str:
             spectral = ", as spectral_norm does" if name.endswith(("_u", "_v")) else ""
             return f"each forward updates the buffer {name} and computes with it{spectral}"
     return ""
+
+
+def _order_of_rows(driver: Driver, comparison: Comparison, deviation: Deviation) -> str:
+    """What depends on a row's place in the batch, or on its neighbours, cannot survive a split."""
+    expected = comparison.expected
+    plan = driver.shuffled(expected) if expected.plan.layout == ALONE else None
+    shuffled = plan and driver.attempt(replace(plan, updates=deviation.number))
+    if not shuffled or shuffled.record.updates < deviation.number:
+        return ""
+    if Comparison(driver, shuffled, expected, deviation.number).first_deviation() is None:
+        return ""
+    return "the step treats a row by its place in the batch, as mixup does"
 
 
 def _one_skips(comparison: Comparison, number: int) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 
 from conformance.record import summary
-from conformance.record.records import RunRecord, Update
+from conformance.record.records import RunRecord, Update, hyperparameters
 from conformance.record.summary import Summaries
 from conformance.result import Result, Status
 
@@ -53,8 +53,9 @@ def first_fault(record: RunRecord, baseline: RunRecord, unmatched: list[set[str]
         text = _masks_differ(record, updates)
         if text:
             return "generators", f"update {number}: {text}"
+        rates = {name: hyperparameters(options) for name, options in updates[0].rates.items()}
         for rank, update in enumerate(updates):
-            text = exact.rates_differ(update.rates, updates[0].rates)
+            text = exact.rates_differ(update.rates, rates)
             if text:
                 return "rates", f"update {number}, rank {rank} against rank 0: {text}\nLook at who steps the scheduler."
         if not any(update.is_final for update in updates):

@@ -44,6 +44,7 @@ def judge(driver: Driver, baseline: TrainingRun, result: Result) -> dict[Layout,
     elif compared:
         _report_pass(driver, compared, result)
         _compare_under_autocast(driver, baseline, max(compared), result)
+        _compare_with_low_draws(compared[max(compared)].comparison, result)
     elif "split" not in result.properties:
         text = "the only layout is the baseline's: give more ranks or micro-batches, or plain"
         result.add("split", "cannot be judged", text)
@@ -123,21 +124,18 @@ def _compare_on_the_same_rows(
     if same == last:
         return _compared(driver, run, baseline, last, unmatched)
 
-    def fed(one: TrainingRun, in_reverse: bool) -> Compared | None:
-        feed = Feed(baseline.record.folder, one.record.folder, from_loader, in_reverse)
-        try:
-            fed_run = driver.run(replace(one.plan.probing(keeps_state=False), feed=feed, updates=last))
-        except BrokeDown as error:
-            if error.kind == "crash":
-                raise
+    def fed(one: TrainingRun, shuffles_rows: bool) -> Compared | None:
+        feed = Feed(baseline.record.folder, one.record.folder, from_loader)
+        plan = replace(one.plan.probing(keeps_state=False), feed=feed, shuffles_rows=shuffles_rows, updates=last)
+        fed_run = driver.attempt(plan)
+        if fed_run is None:
             return None
-        return _compared(
-            driver, fed_run, baseline, min(last, fed_run.record.updates), None if in_reverse else unmatched
-        )
+        updates = min(last, fed_run.record.updates)
+        return _compared(driver, fed_run, baseline, updates, None if shuffles_rows else unmatched)
 
-    compared = fed(run, in_reverse=False)
-    # A fault counts only once feeding is seen to work: fed its own rows in reverse, the baseline must not change.
-    control = fed(baseline, in_reverse=True) if compared and compared.deviation else compared
+    compared = fed(run, shuffles_rows=False)
+    # A fault counts only once feeding is seen to work: fed its own rows in another order, the baseline must not change.
+    control = fed(baseline, shuffles_rows=True) if compared and compared.deviation else compared
     if compared and control and not control.deviation:
         place = "loader" if from_loader else "model"
         _arrange(f"where a layout saw other rows than the baseline, it was fed the baseline's at the {place}", result)
@@ -210,6 +208,30 @@ def _compare_under_autocast(driver: Driver, baseline: TrainingRun, layout: Layou
     if compared.deviation and not by_nature.cause(driver, compared.comparison, compared.deviation):
         text = f"with {layout} and autocast on, {compared.deviation}\nIt is right with autocast off."
         result.add("split", "fails", text, compared.deviation.stage)
+
+
+def _compare_with_low_draws(passed: Comparison, result: Result) -> None:
+    """With the usual fixed draws, a branch such as `if random.random() < 0.1` is never taken."""
+    driver, updates = passed.driver, min(2, passed.updates)
+    if not any(draw.shape == () for draw in passed.expected.record.facts[0].draws):
+        return
+    runs = []
+    for run in (passed.found, passed.expected):
+        try:
+            runs.append(driver.run(replace(run.plan.probing(low_draws=True, keeps_state=False), updates=updates)))
+        except BrokeDown as error:
+            if error.kind == "crash":
+                common.report_breakdown("split", error, result)
+            return  # all rare branches at once, as when every layer is dropped, may be more than the code allows for
+    compared = _compared(driver, runs[0], runs[1], updates, passed.found_unmatched)
+    if compared.deviation and not by_nature.cause(driver, compared.comparison, compared.deviation):
+        found = origin.find(compared.comparison, compared.deviation)
+        lines = [
+            f"with {passed.found.plan.layout}, {compared.deviation}",
+            found.sentence,
+            "It is wrong only when a random number is small: look at a branch that is taken by chance.",
+        ]
+        result.add("split", "fails", "\n".join(filter(None, lines)), compared.deviation.stage, found.name)
 
 
 def _report_fault(compared: dict[Layout, Compared], wrong: list[Layout], result: Result) -> None:

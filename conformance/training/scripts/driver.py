@@ -1,14 +1,14 @@
 """Runs a user's script in any layout, in scratch folders. Importing this needs no torch."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conformance.ranks.launcher import Launcher, Placement
 from conformance.record.records import RunRecord
 
 from .. import rows
-from ..driver import Checkpoint, Driver, Plan, TrainingRun
+from ..driver import Checkpoint, Driver, Feed, Plan, TrainingRun
 from ..layout import ALONE, Layout
 from . import job, snapshots
 from .assignment import Assignment
@@ -41,6 +41,12 @@ class ScriptDriver(Driver):
 
     def saving(self, unbroken: TrainingRun) -> TrainingRun:
         return unbroken
+
+    def shuffled(self, run: TrainingRun) -> Plan | None:
+        if not self.assignments[run.plan].keeps_rows or not rows.at_loader(run.record):
+            return None
+        feed = Feed(run.record.folder, run.record.folder, at_loader=True)
+        return replace(run.plan.probing(keeps_state=False), feed=feed, shuffles_rows=True)
 
     def gives_different_rows(self, layouts: list[Layout]) -> bool:
         for run in self.runs.values():

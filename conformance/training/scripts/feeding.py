@@ -10,6 +10,7 @@ from conformance.compare.containers import map_tensors, tensors_in
 from conformance.record import records
 
 from ..driver import Feed
+from ..rows import other_order
 
 
 def rows_file(record: Path, number: int) -> Path:
@@ -18,8 +19,8 @@ def rows_file(record: Path, number: int) -> Path:
 
 
 class Feeder:
-    def __init__(self, feed: Feed, rank: int, share: tuple[int, int], micro_batches: int) -> None:
-        self._feed, self._share, self._micro_batches = feed, share, micro_batches
+    def __init__(self, feed: Feed, rank: int, share: tuple[int, int], micro_batches: int, shuffles: bool) -> None:
+        self._feed, self._share, self._micro_batches, self._shuffles = feed, share, micro_batches, shuffles
         # The run without feeding has shown which of the batches each update uses.
         self._places: dict[int, tuple[int, int, int]] = {}
         number = 1
@@ -64,7 +65,7 @@ class Feeder:
         share, shares = self._share
         if not tensor.ndim or len(tensor) != rows * shares * self._micro_batches:
             return tensor
-        if self._feed.in_reverse:
-            tensor = tensor.flip(0)
+        if self._shuffles:
+            tensor = tensor[other_order(len(tensor))]
         start = (share * self._micro_batches + micro_batch) * rows
         return tensor[start : start + rows].clone()

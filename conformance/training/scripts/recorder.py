@@ -42,7 +42,9 @@ class ScriptRecorder(Recorder):
         if assignment.model_parallel > 1:
             self.facts.data_share = self.share
         self._loaders = LoaderProbe(self._replace_batch, self._on_batch, self.measuring)
-        self._feeder = plan.feed and feeding.Feeder(plan.feed, rank, self.share, plan.layout.micro_batches)
+        self._feeder = None
+        if plan.feed is not None:
+            self._feeder = feeding.Feeder(plan.feed, rank, self.share, plan.layout.micro_batches, plan.shuffles_rows)
         self._writes = WriteWatch(assignment.workspace)
         self._saves = None
         if plan.saves:

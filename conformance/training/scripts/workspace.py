@@ -87,24 +87,25 @@ class Workspace:
         if not path.is_relative_to(self.root):
             return
         places = [one for one in reversed(path.parents) if one.is_relative_to(self.root)]
-        for place in [*places, path] if is_opened else places:
-            if place.is_symlink():
+        with self.root.with_name("lock").open("w") as lock:  # another rank may be replacing one of them
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for place in [*places, path] if is_opened else places:
                 self._replace_link(place)
 
     def _replace_link(self, place: Path) -> None:
         original = Path("/", place.relative_to(self.root))
-        with self.root.with_name("lock").open("w") as lock:  # the other ranks may be about to do the same
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not place.is_symlink() or place.readlink() != original:
-                return
-            draft = self.root.with_name("draft")
-            if original.is_dir():
-                _link_entries(original, draft)
-            elif original.is_file():
-                shutil.copy2(original, draft)
+        if not place.is_symlink() or place.readlink() != original:
+            return
+        draft = self.root.with_name("draft")
+        if original.is_file():
+            shutil.copy2(original, draft)
+            draft.replace(place)
+        elif original.is_dir():
+            _link_entries(original, draft)
             place.unlink()
-            if draft.exists():
-                draft.rename(place)
+            draft.rename(place)
+        else:
+            place.unlink()
 
 
 def _is_copied(entry: Path, whole: bool, room: int) -> bool:
