@@ -12,6 +12,7 @@ from conformance import _torch_private
 from .hooks import Hooks
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_LONG_SUM = 4096  # elements, from which the error of a sum in float32 exceeds a few roundings
 _ATTENTION_DROPOUT = 4  # its position among the arguments
 
 
@@ -26,6 +27,7 @@ class Control:
         for name in _DROPOUTS:
             kernels[name] = kernels[f"{name}_"] = self._dropout
         hooks.wrap_kernels("CompositeImplicitAutograd", kernels)
+        hooks.wrap_kernels("CPU", {"linalg_vector_norm": self._norm, "dot": self._dot})
         if device_type != "cpu":  # on the CPU, attention calls the dropout above
             hooks.wrap(nn.functional, "scaled_dot_product_attention", self._attention)
         hooks.wrap(_torch_private.BatchNorm, "forward", self._batch_norm_layer)
@@ -40,6 +42,23 @@ class Control:
         if is_training and probability > 0:
             self._arranged.add("dropout is off")
         return tensor
+
+    def _norm(self, kernel: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """On the CPU, the norm of 10 million elements is off by 0.04%, and that of two shards by half as much."""
+        if not self._is_long_sum(tensor) or kwargs.get("dtype") not in (None, torch.float32):
+            return kernel(tensor, *args, **kwargs)
+        return kernel(tensor, *args, **kwargs | {"dtype": torch.float64}).float()
+
+    def _dot(self, kernel: Callable[..., Any], one: Tensor, other: Tensor) -> Tensor:
+        if other.dtype != torch.float32 or not self._is_long_sum(one):
+            return kernel(one, other)
+        return kernel(one.double(), other.double()).float()
+
+    def _is_long_sum(self, tensor: Tensor) -> bool:
+        if tensor.dtype != torch.float32 or tensor.numel() < _LONG_SUM:
+            return False
+        self._arranged.add("norms are summed in float64")
+        return True
 
     def _attention(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) > _ATTENTION_DROPOUT:

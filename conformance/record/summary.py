@@ -110,4 +110,7 @@ def describe_difference(what: str, found: Summary, expected: Summary) -> str:
         return f"{what}: expected {expected.sketch[position]:.9g}, got {found.sketch[position]:.9g}"
     if expected.norm == 0:
         return f"{what} has a norm of about {found.norm:.2g}, and should be zero"
-    return f"{what} is off by about {100 * distance(found, expected) / expected.norm:.2g}% of its norm"
+    share = distance(found, expected) / expected.norm
+    if share >= 0.99:
+        return f"{what} is off by about {share:.2g} times its norm"
+    return f"{what} is off by about {100 * share:.2g}% of its norm"

@@ -36,36 +36,43 @@ def judge(driver: ScriptDriver, metrics: list[str], result: Result) -> None:
 def _find_layouts_that_run(driver: ScriptDriver, result: Result) -> None:
     """A script may insist on several ranks, or on one machine."""
     several = [layout for layout in driver.layouts if layout.ranks > 1]
-    try:
-        driver.natural(ALONE)
-    except BrokeDown as error:
-        if error.kind != "error" or not several or not _runs(driver, several[0]):
-            raise UsageError(f"the script cannot run: {error}") from None
-        driver.layouts, driver.baseline_layout = several, several[0]
-        reason = f"the script does not run on one rank: {error.details.splitlines()[0]}"
-        judging.give_up(("split", "reshard", "metric"), reason, driver, result)
-        result.note(reason)
+    error = _breakdown(driver, ALONE)
+    if error is not None and (error.kind != "error" or not several):
+        raise UsageError(f"the script cannot run: {error}")
+    if error is not None:
+        on_several = _breakdown(driver, several[0])
+        if on_several is not None:  # a model-parallel script is not meant for one rank, so its error there says little
+            raise UsageError(f"the script cannot run: {on_several if driver.command.model_parallel > 1 else error}")
+        driver.show_devices(several[0].ranks)
+        if _runs(driver, ALONE):
+            result.arranged.append(f"it asks for several devices, so one rank too is shown {several[0].ranks}")
+        else:
+            driver.layouts, driver.baseline_layout = several, several[0]
+            judging.give_up(("split", "reshard", "metric"), "the script does not run on one rank", driver, result)
+            result.note(f"the script does not run on one rank: {error.details.splitlines()[0]}")
     for layout in several:
         if layout.machines == 1:
             continue
         if {"ranks", "data"}.isdisjoint(driver.wanted) or not _runs(driver, several[0]):
             driver.layouts.remove(layout)
             continue
-        try:
-            driver.natural(layout)
-        except BrokeDown as error:
-            if error.kind == "error" and error.is_at_start:
-                driver.layouts.remove(layout)
-                cause = error.details.splitlines()[0]
-                result.note(f"it refuses to pose as two machines, so LOCAL_RANK was always RANK: {cause}")
+        error = _breakdown(driver, layout)
+        if error is not None and error.kind == "error" and error.is_at_start:
+            driver.layouts.remove(layout)
+            cause = error.details.splitlines()[0]
+            result.note(f"it does not start as if on two machines, so LOCAL_RANK was always RANK: {cause}")
+
+
+def _breakdown(driver: ScriptDriver, layout: Layout) -> BrokeDown | None:
+    try:
+        driver.natural(layout)
+    except BrokeDown as error:
+        return error
+    return None
 
 
 def _runs(driver: ScriptDriver, layout: Layout) -> bool:
-    try:
-        driver.natural(layout)
-    except BrokeDown:
-        return False
-    return True
+    return _breakdown(driver, layout) is None
 
 
 def _require_batch_size(driver: ScriptDriver, baseline: TrainingRun) -> None:

@@ -20,6 +20,8 @@ def fault(resumed: RunRecord, unbroken: RunRecord, done: int, last: int | None =
         if samples == old[number - 1]:
             continue
         found = _another_updates_batch(number, samples, old, new[number - done :])
+        if found and from_loader and _repeats_a_whole_epoch(unbroken, done, samples, old):
+            found += ". It trains the finished epoch again, so look at the number of the epoch that is saved"
         if not found and from_loader:
             found = _within_the_epoch(resumed, unbroken, done, number)
         if not found and not from_loader:
@@ -55,6 +57,11 @@ def _another_updates_batch(
             f"update {number} trains on the batch of update {other}, and passes over the samples of {passed}: {_LOST}"
         )
     return ""
+
+
+def _repeats_a_whole_epoch(unbroken: RunRecord, done: int, samples: frozenset[Any], old: list[frozenset[Any]]) -> bool:
+    following = _batches(unbroken, done + 1)
+    return bool(following) and following[0].position == 0 and samples in old[:done]
 
 
 def _without_a_loader(number: int, samples: frozenset[Any], old: list[frozenset[Any]]) -> str:

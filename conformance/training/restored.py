@@ -68,7 +68,7 @@ def _optimizer_state(found: Update, expected: Update) -> LostState | None:
 
 
 def _loss_scale(found: Update, expected: Update) -> LostState | None:
-    words = {"scale": "the loss scale", "_growth_tracker": "the count of steps after which the loss scale grows"}
+    words = {"scale": "the loss scale", "_growth_tracker": "the count of steps since the loss scale last changed"}
     for key, what in words.items():
         actual, wanted = (sorted(scaler.get(key, 0) for scaler in one.loss_scales) for one in (found, expected))
         for one, other in zip(actual, wanted, strict=False):

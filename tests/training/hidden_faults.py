@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import all_reduce
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import linear, mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
@@ -497,3 +498,17 @@ class SeedsFromAnUnsavedCount(Loop):
         self.steps += 1
         torch.manual_seed(100 * self.steps + self.setup.rank)
         super().step([(inputs + torch.randn_like(inputs), targets) for inputs, targets in batches])
+
+
+class ClipsLargeShards(Loop):
+    """In float32 on the CPU, the norm of a large gradient is not that of its shards."""
+
+    def make_model(self):
+        return nn.Sequential(nn.Linear(4, 700), nn.Tanh(), nn.Linear(700, 2000), nn.Linear(2000, 1))
+
+    def wrap(self):
+        return fully_shard(self.model)
+
+    def update(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        super().update()

@@ -54,6 +54,7 @@ CORRECT = [
     (loops.ReducesInsideTheStep, "split"),
     (loops.TurnsTF32On, "split"),
     (loops.RareBranch, "split"),
+    (loops.ClipsLargeShards, "split"),
     (loops.HookTakesTheMean, "split"),
     (loops.GroupHoldsTheLayout, ["split", "ranks"]),
 ]

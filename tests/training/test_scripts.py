@@ -101,6 +101,34 @@ def test_loader_workers_fsdp_closures_and_an_asynchronous_checkpoint():
     assert "workers yield the same batches" in result.properties["data"].text
 
 
+@pytest.mark.parametrize(
+    ("count", "status", "message"),
+    [
+        ("torch.accelerator.device_count()", "fails", "the shares overlap|leaves samples out"),
+        ("dist.get_world_size()", "cannot be judged", "share samples within an epoch"),
+    ],
+)
+def test_an_unseeded_split_in_a_script_that_wants_two_devices(count, status, message, project):
+    source = f"""
+    import torch, torch.distributed as dist
+    from torch.utils.data import DataLoader, DistributedSampler, random_split
+    dist.init_process_group("gloo")
+    assert {count} >= 2
+    data, _ = random_split(torch.arange(80.0).view(80, 1), [72, 8])
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    sampler = DistributedSampler(data)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for rows in DataLoader(data, 12, sampler=sampler):
+            model(rows).mean().backward()
+            optimizer.step()
+    """
+    write(project / "mine.py", source)
+    found = result_of(check_script, "mine.py", only="data", **SMALL).properties["data"]
+    assert (found.status, bool(re.search(message, found.text))) == (status, True), found
+
+
 def test_writes_through_links_stay_in_the_scratch_folder(project):
     large = write(project / "data" / "large.bin", "0" * 2_000_000)
     for number in range(600):
@@ -123,6 +151,7 @@ def test_writes_through_links_stay_in_the_scratch_folder(project):
         ("print('last words'); 1 / 0", "", {}, r"(?s)ZeroDivisionError.*last words.*mine.py\", line 1"),
         ("import time; print('waiting'); time.sleep(99)", "", {"timeout": 2}, r"(?s)hangs.*mine.py.*waiting"),
         ("print('done')", "", {}, "ends without an update"),
+        ("import os; assert os.environ['WORLD_SIZE'] == '2'", "", {"model_parallel": 2}, "ends without an update"),
         ("import torch.multiprocessing as mp; mp.spawn(print)", "", {}, "starts its own ranks"),
         (TINY, "{batch}", {}, "ignores {batch}"),
         (TINY, "{rows}", {}, "{rows} is no placeholder"),

@@ -17,7 +17,8 @@ from ..driver import BrokeDown, Checkpoint, Driver, Plan, TrainingRun
 from ..layout import Layout, Setup
 from .batches import PickledBatch
 
-_SMALL_MODEL_BYTES = 4_000_000  # idle workers keep the memory of their last run, so only those of small models are kept
+# Idle workers keep the memory of their last run. With a larger model, they end before others start.
+_SMALL_MODEL_BYTES = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,14 @@ class LoopDriver(Driver):
         self._settings, self.has_plain = settings, settings.plain is not None
         self.batches: list[PickledBatch] = []
         self._kept: dict[tuple[int, bool], Workers[Any]] = {}
-        self._is_isolated = False
+        self._is_isolated = self._is_large = False
         self._has_room = False
 
     def close(self) -> None:
         super().close()
+        self._close_idle_workers()
+
+    def _close_idle_workers(self) -> None:
         while self._kept:
             self._kept.popitem()[1].close()
 
@@ -132,6 +136,8 @@ class LoopDriver(Driver):
         raise error
 
     def _workers(self, size: int, restarted: bool) -> Workers[Any]:
+        if self._is_large:
+            self._close_idle_workers()
         settings = self._settings
         return Workers(size, settings.device, settings.timeout, restarted, True, settings.share_devices)
 
@@ -153,8 +159,7 @@ class LoopDriver(Driver):
             saves = by_rank[0].can_save and not {"resume", "reshard"}.isdisjoint(self.wanted)
             room.require_room(by_rank[0].model_bytes, most_ranks, self.folder, saves)
             self._has_room = True
-        if by_rank[0].model_bytes > _SMALL_MODEL_BYTES:
-            self._is_isolated = True
+        self._is_large = self._is_large or by_rank[0].model_bytes > _SMALL_MODEL_BYTES
         return by_rank
 
     def _load(self, workers: Workers[Any], plan: Plan, folder: Path) -> None:

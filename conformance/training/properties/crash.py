@@ -73,7 +73,10 @@ def _try_states(driver: Driver, unbroken: TrainingRun, old: Checkpoint, new: Che
             result.add("crash", "fails", f"{when}, {_mixture(start, sound, old, new)}", "state", "the checkpoint")
             return
     _note_refusals(refused, old, result)
-    text = f"after {counted(len(states), 'kill')} within a save, a restart raises ({len(refused)}) or goes on rightly"
+    outcome = f"raises after {len(refused)} of them, and goes on rightly after the others"
+    if len(refused) in (0, len(states)):
+        outcome = "raises" if refused else "goes on rightly"
+    text = f"after {counted(len(states), 'kill')} within a save, a restart {outcome}"
     result.add("crash", "holds", text)
 
 

@@ -47,18 +47,25 @@ def judge(driver: Driver, result: Result) -> None:
         if text:
             result.add("data", "fails", f"with {layout}, {text}", "rows", "the rows")
             return
+        if alone is None and _ranks_overlap(record):
+            reason = "its ranks share samples within an epoch, and only a run on one rank could show if that is meant"
+            result.add("data", "cannot be judged", f"with {layout}, {reason}")
         if len(record.first_of_each_share()) > 1 or rows.at_loader(record):
             compared.append(layout)
     epochs = _epochs(first) if rows.at_loader(first) else []
     if len(epochs) == 1 and epochs[0].epoch.shuffles:
-        result.note("the run saw one epoch, so it cannot show whether the next is shuffled anew: use less data")
+        result.note(
+            "the run ends within its first epoch, so it cannot show whether the next is shuffled anew: "
+            "use less data, or raise --global-batch or --updates"
+        )
     if not compared:
         result.add(
             "data", "not checked", "all ranks share their rows, and there is no loader. Give a larger world size"
         )
         return
-    what = "the ranks see as many different samples as one rank does" if alone else "no two ranks have the same samples"
-    over = f", over {counted(len(epochs), 'epoch')}" if epochs else ""
+    what = "the ranks see as many different samples as one rank does" if alone else "each rank has samples of its own"
+    finished = sum(one.is_finished for one in epochs)
+    over = f", over {counted(finished, 'epoch') if finished else counted(first.updates, 'update')}"
     result.add("data", "holds", f"in {counted(len(compared), 'layout')}, {what}{over}")
 
 
@@ -82,6 +89,21 @@ def _fewer_samples(record: RunRecord, alone: RunRecord | None, from_loader: bool
         return ""
     text = _repeats_in_updates(record, alone, from_loader)
     return text or (_repeats_in_epochs(record, alone, result) if from_loader else _repeats_in_time(record, alone))
+
+
+def _ranks_overlap(record: RunRecord) -> bool:
+    """Whether the ranks repeat each other's samples more than padding and their own repeats explain."""
+    ranks = record.first_of_each_share()
+    if len(ranks) == 1 or not rows.at_loader(record):
+        return False
+    repeats = sum(max(_repeats(seen.samples) - len(ranks), 0) for seen in _epochs(record, by_content=True))
+    own_repeats = 0
+    for rank in ranks:
+        samples = []
+        for batch in _batches(record, rank):
+            samples += [(batch.epoch.number, one.content) for one in batch.samples]
+        own_repeats += _repeats(samples)
+    return _is_beyond_chance(repeats, own_repeats * len(ranks))
 
 
 def _ids(record: RunRecord, number: int, rank: int, from_loader: bool) -> list[Any]:
@@ -187,7 +209,10 @@ def _repeats_in_epochs(record: RunRecord, alone: RunRecord, result: Result) -> s
         distinct = len(set(seen.samples))
         draws_once = usual.epoch.is_partition or not _repeats(usual.samples)
         if seen.is_finished and draws_once and whole - distinct >= may_drop:
-            return f"epoch {seen.epoch.number} leaves samples out: it has {distinct}, and {whole} on one rank"
+            text = f"epoch {seen.epoch.number} leaves samples out: it has {distinct}, and {whole} on one rank"
+            if _repeats(seen.samples) >= ranks:
+                text += ". Others come twice: see that all ranks split and shuffle the data with one seed"
+            return text
         if seen.is_finished and len(seen.samples) > len(usual.samples) and usual.is_finished and distinct >= whole:
             result.note("the sampler pads an epoch with samples that it repeats, so that all ranks have as many")
             continue

@@ -73,6 +73,7 @@ def _agree(found: str, expected: str) -> bool:
 
 
 def _hint(layout: Layout) -> str:
+    causes = "a missing reduction over the ranks, a padded sample that is counted"
     if layout.ranks == 1:
-        return "The weights are the same, so look at a mean of means, or at a value of the last micro-batch alone."
-    return "The weights are the same, so see that it is reduced over the ranks, and that no padded sample is counted."
+        causes = "a mean of means, a value of the last micro-batch alone"
+    return f"The weights are the same, so look for {causes}, or an evaluation of a fixed number of batches."

@@ -18,6 +18,8 @@ from ..restored import LostState
 from . import by_nature, common, ranks
 from .resume import no_checkpoint
 
+_OTHER_ROWS = "restarted at another world size, it goes on with other rows, so reshard compared only its state"
+
 
 def judge(driver: Driver, baseline: TrainingRun, splits_alike: bool, result: Result) -> None:
     """Unless the layouts are known to train alike, only what the load has restored can be compared."""
@@ -47,7 +49,11 @@ def judge(driver: Driver, baseline: TrainingRun, splits_alike: bool, result: Res
         resumed.append(f"{source.ranks} to {target.ranks}")
     if refusals:
         result.note(f"the load refuses another world size, which is no fault: {refusals[0]}")
-    how = "it goes on as the unbroken run does" if splits_alike else "the load restores the weights"
+    how = "it goes on as the unbroken run does"
+    if not splits_alike:
+        how = "the load restores the weights. What follows is compared only where split holds"
+    elif _OTHER_ROWS in result.notes:
+        how = "the load restores the weights and the optimizer's state"
     texts = [f"from {common.listed(resumed)} ranks, {how}"] if resumed else ["nothing was resharded"]
     if refusals:
         texts.append(f"{len(refusals)} of {len(moves)} loads were refused")
@@ -147,7 +153,7 @@ class _Move:
                     return LostState("rows", text, "the rows")
             last = rows.same_updates(found, expected, rows.full_updates(found, expected, done), done)
             if last == 0:
-                self._result.note("at another world size it goes on with other rows, so only its state was compared")
+                self._result.note(_OTHER_ROWS)
                 return self._lost_optimizer_state(found, done)
         comparison = Comparison(
             self._driver, resumed, self._unbroken, last, done, self._found_unmatched, self._expected_unmatched

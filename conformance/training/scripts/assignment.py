@@ -22,6 +22,7 @@ class Assignment:
     model_parallel: int
     keeps_rows: bool
     most_ranks: int
+    least_devices: int  # that the script is shown, however few ranks this machine has
 
     def output_of(self, rank: int) -> Path:
         return self.record / f"rank-{rank}.log"

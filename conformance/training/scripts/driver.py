@@ -38,6 +38,12 @@ class ScriptDriver(Driver):
         self._settings, self.command = settings, settings.command
         self.assignments: dict[Plan, Assignment] = {}
         self.workspace = workspace_for(settings.command, folder)
+        self._least_devices = 0
+
+    def show_devices(self, count: int) -> None:
+        """From now on at least so many. What has broken down may be tried again."""
+        self._least_devices = count
+        self.runs = {plan: run for plan, run in self.runs.items() if isinstance(run, TrainingRun)}
 
     def saving(self, unbroken: TrainingRun) -> TrainingRun:
         return unbroken
@@ -77,6 +83,7 @@ class ScriptDriver(Driver):
             model_parallel=min(self.command.model_parallel, plan.layout.ranks),
             keeps_rows=is_baseline,
             most_ranks=0 if self.runs else max(layout.ranks for layout in self.layouts),
+            least_devices=self._least_devices,
         )
         job.run(self._settings.launcher, assignment, self._settings.timeout)
         record = RunRecord(folder, plan.layout.ranks)

@@ -129,6 +129,9 @@ def _breakdown(workers: list[Worker], outcomes: dict[int, Any], assignment: Assi
 
 def without_update(assignment: Assignment) -> BrokeDown:
     text = "it ends without an update: no optimizer of torch stepped after a backward"
+    printed = assignment.read_output(0).strip().splitlines()
+    if printed:
+        text += f", and it last printed {printed[-1][:120]!r}"
     error = BrokeDown(assignment.plan.layout, "rank 0", "error", text + _last_lines(assignment, 0))
     error.is_at_start = True
     return error

@@ -40,7 +40,9 @@ def run(assignment: Assignment, variables: dict[str, str]) -> Raised:
     plan, placement = assignment.plan, assignment.placement
     call: Callable[..., Any] = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
     if placement.device != "cuda" or placement.shared:
-        redirect = Redirect(hardware.current_device(), placement.backend or "gloo", recorder.facts)
+        redirect = Redirect(
+            hardware.current_device(), placement.backend or "gloo", recorder.facts, assignment.least_devices
+        )
         redirect.install(recorder.hooks)
         call = redirect.call
     _refuse_own_ranks(recorder, assignment.record)

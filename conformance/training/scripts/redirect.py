@@ -37,8 +37,8 @@ class _NoStream:
 class Redirect:
     """`facts.redirected` collects the words for what the script really asked for."""
 
-    def __init__(self, device: torch.device, backend: str, facts: RankFacts) -> None:
-        self._device, self._backend, self._facts = device, backend, facts
+    def __init__(self, device: torch.device, backend: str, facts: RankFacts, least_devices: int) -> None:
+        self._device, self._backend, self._facts, self._least_devices = device, backend, facts, least_devices
 
     def _note(self, what: str = "") -> None:
         if self._device.type != "cuda":
@@ -131,7 +131,7 @@ class Redirect:
             **dict.fromkeys(("device", "stream"), lambda *_, **__: contextlib.nullcontext()),
             **dict.fromkeys(("manual_seed", "manual_seed_all"), self._note_seed),
             "current_device": lambda: local_rank,
-            "device_count": lambda: local_ranks,
+            "device_count": lambda: max(local_ranks, self._least_devices),
             "is_bf16_supported": lambda *_, **__: True,
             "get_device_name": lambda *_: _CARD.name,
             "get_device_properties": lambda *_: _CARD,
