@@ -9,6 +9,7 @@ from .layout import counted
 
 _LEAST_SAMPLES = 3  # fewer can be those of another update by chance
 _LOST = "the loader's position is not restored"
+_EPOCH_AGAIN = "it repeats an earlier epoch. Look at the number of the epoch, and at the generator that shuffles"
 
 
 def fault(resumed: RunRecord, unbroken: RunRecord, done: int, last: int | None = None) -> str:
@@ -20,8 +21,8 @@ def fault(resumed: RunRecord, unbroken: RunRecord, done: int, last: int | None =
         if samples == old[number - 1]:
             continue
         found = _another_updates_batch(number, samples, old, new[number - done :])
-        if found and from_loader and _repeats_a_whole_epoch(unbroken, done, samples, old):
-            found += ". It trains the finished epoch again, so look at the number of the epoch that is saved"
+        if from_loader and _begins_an_epoch(unbroken, number) and samples in old[: number - 1]:
+            found = found.replace(_LOST, _EPOCH_AGAIN)
         if not found and from_loader:
             found = _within_the_epoch(resumed, unbroken, done, number)
         if not found and not from_loader:
@@ -59,9 +60,8 @@ def _another_updates_batch(
     return ""
 
 
-def _repeats_a_whole_epoch(unbroken: RunRecord, done: int, samples: frozenset[Any], old: list[frozenset[Any]]) -> bool:
-    following = _batches(unbroken, done + 1)
-    return bool(following) and following[0].position == 0 and samples in old[:done]
+def _begins_an_epoch(unbroken: RunRecord, number: int) -> bool:
+    return any(batch.position == 0 for batch in _batches(unbroken, number))
 
 
 def _without_a_loader(number: int, samples: frozenset[Any], old: list[frozenset[Any]]) -> str:

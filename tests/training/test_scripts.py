@@ -129,6 +129,25 @@ def test_an_unseeded_split_in_a_script_that_wants_two_devices(count, status, mes
     assert (found.status, bool(re.search(message, found.text))) == (status, True), found
 
 
+def test_batches_that_were_fetched_ahead_of_the_stop_are_not_missed(project):
+    source = """
+    import torch, torch.distributed as dist
+    from torch.utils.data import DataLoader, DistributedSampler
+    dist.init_process_group("gloo")
+    data = torch.arange(48.0).view(48, 1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    sampler = DistributedSampler(data)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for rows in list(DataLoader(data, 12 // dist.get_world_size(), sampler=sampler)):
+            model(rows).mean().backward()
+            optimizer.step()
+    """
+    write(project / "mine.py", source)
+    assert result_of(check_script, "mine.py", only="data", updates=6, **SMALL).verdict == "passed"
+
+
 def test_writes_through_links_stay_in_the_scratch_folder(project):
     large = write(project / "data" / "large.bin", "0" * 2_000_000)
     for number in range(600):

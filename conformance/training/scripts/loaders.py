@@ -34,6 +34,7 @@ class LoaderPass:
     has_indices: bool
     indices: deque[Any] = field(default_factory=deque)  # of the batches that are asked for and not yet yielded
     position: int = 0
+    recorded: int = 0  # the position up to which recorded updates have trained on it
     is_finished: bool = False  # it has yielded its last batch
     has_stopped: bool = False  # and has been asked for another
     is_waiting: bool = False  # its latest batch has not been trained on
@@ -90,10 +91,17 @@ class LoaderProbe:
             self._used_passes.append(one)
             self._epochs[one.epoch.loader] += 1
             one.epoch = replace(one.epoch, number=self._epochs[one.epoch.loader])
+        one.recorded = max(one.recorded, batch.position + 1)
         return LoadedBatch(batch.serial, batch.position, one.epoch, batch.samples)
 
-    def finished_epochs(self) -> set[tuple[int, int]]:
-        return {(one.epoch.loader, one.epoch.number) for one in self._used_passes if one.is_finished}
+    def finished_epochs(self, was_stopped: bool) -> set[tuple[int, int]]:
+        """A script that was stopped may have fetched an epoch's last batches ahead, and never trained on them."""
+        finished = set()
+        for one in self._used_passes:
+            is_latest = one.epoch.number == self._epochs[one.epoch.loader]
+            if one.is_finished and not (was_stopped and is_latest and one.recorded < one.position):
+                finished.add((one.epoch.loader, one.epoch.number))
+        return finished
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:

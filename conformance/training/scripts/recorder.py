@@ -78,7 +78,7 @@ class ScriptRecorder(Recorder):
         if ended_by_itself and self._saves is not None:
             self._saves.look(self.facts.updates, is_last=True)
         self.facts.ended_by_itself = ended_by_itself
-        self.facts.finished_epochs = self._loaders.finished_epochs()
+        self.facts.finished_epochs = self._loaders.finished_epochs(was_stopped=not ended_by_itself)
         with self.measuring():
             self.finish()
 
