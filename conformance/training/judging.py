@@ -105,6 +105,9 @@ def _leave_out_checkpoints(driver: Driver, result: Result) -> None:
 def _why_unfit(record: RunRecord) -> str:
     """Why no fault could show in this run."""
     start, has_moved = record.facts[0].start | record.update(1).before, False
+    for name, one in record.update(1).before.items():
+        if one.nans:
+            return f"in the baseline, {name} starts with NaN: see that it is initialised, as after to_empty()"
     for number in record.numbers:
         update = record.update(number)
         for name, one in (update.trained | update.listed).items():

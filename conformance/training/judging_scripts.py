@@ -44,7 +44,8 @@ def _find_layouts_that_run(driver: ScriptDriver, result: Result) -> None:
         if on_several is not None:  # a model-parallel script is not meant for one rank, so its error there says little
             raise UsageError(f"the script cannot run: {on_several if driver.command.model_parallel > 1 else error}")
         driver.show_devices(several[0].ranks)
-        if _runs(driver, ALONE):
+        error = _breakdown(driver, ALONE)
+        if error is None:
             result.arranged.append(f"it asks for several devices, so one rank too is shown {several[0].ranks}")
         else:
             driver.layouts, driver.baseline_layout = several, several[0]

@@ -512,3 +512,12 @@ class ClipsLargeShards(Loop):
     def update(self):
         nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
         super().update()
+
+
+class NeverInitialised(Loop):
+    """Deterministic algorithms fill new memory with NaN."""
+
+    def make_model(self):
+        model = super().make_model()
+        model[2].to_empty(device="cpu")
+        return model

@@ -86,6 +86,7 @@ def test_a_correct_loop_passes(build, only):
         (loops.RandomStateForEachStep, "by its place in the batch"),
         (loops.MixupByFlipping, "by its place in the batch, as mixup does"),
         (loops.MixupByRolling, "by its place in the batch, as mixup does"),
+        (loops.NeverInitialised, "2.weight starts with NaN"),
         (loops.StartDependsOnTheLayout, "the starting weights are not the baseline's"),
     ],
 )
