@@ -515,9 +515,7 @@ class ClipsLargeShards(Loop):
 
 
 class NeverInitialised(Loop):
-    """Deterministic algorithms fill new memory with NaN."""
-
     def make_model(self):
         model = super().make_model()
-        model[2].to_empty(device="cpu")
+        nn.init.constant_(model[2].weight, torch.nan)  # as new memory may hold
         return model
