@@ -50,6 +50,7 @@ def bench(folder: Path, *arguments: str, source: str | None = None) -> tuple[int
     return code, json.loads(saved.read_text()) if saved.exists() else {}
 
 
+@pytest.mark.slow
 def test_a_run_prints_saves_and_plots_every_figure(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
     code, results = bench(tmp_path)
     expected = [name for workload in WORKLOADS if not workload.slow for name in workload.targets]

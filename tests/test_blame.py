@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from functools import partial
 
+import pytest
+
 from conformance.parts import catalogue
 from conformance.parts.named.cases import Param, Program
 from conformance.parts.named.operations import Copy, Freeze, Resume, Step
@@ -94,6 +96,7 @@ def test_where_the_owner_is_not_run_the_fault_is_not_lost(tmp_path):
     assert (outcome.failure.kind, outcome.passed_on) == ("mismatch", [])
 
 
+@pytest.mark.slow
 def test_a_case_of_another_type_goes_without_a_faulty_feature_too(tmp_path):
     with runner(tmp_path, CANNOT_EVALUATE) as one:
         outcome = one.run(catalogue.CLAUSES["replicate.tensor-parallel"])

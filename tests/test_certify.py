@@ -88,6 +88,7 @@ def test_text_from_an_implementation_stays_text(unruly):
     assert "<script>" in suite.find("testcase[@name='replicate.slice']/failure").get("message")
 
 
+@pytest.mark.slow
 def test_a_reproducer_fails_from_any_folder_until_the_fault_is_mended(unruly, tmp_path):
     script = unruly.report / unruly.clauses["replicate.bad-option"]["failure"]["reproducer"]
     assert run([sys.executable, script], tmp_path).code == 1
@@ -95,6 +96,7 @@ def test_a_reproducer_fails_from_any_folder_until_the_fault_is_mended(unruly, tm
     assert run([sys.executable, script], tmp_path).code == 0
 
 
+@pytest.mark.slow
 def test_the_users_pytest_set_up_and_packages_have_no_effect(certify, tmp_path):
     write(tmp_path / "conftest.py", "raise SystemExit('conftest')")
     write(tmp_path / "pytest.ini", "[pytest]\naddopts = --no-such-option")
@@ -110,6 +112,7 @@ def test_the_users_pytest_set_up_and_packages_have_no_effect(certify, tmp_path):
     assert {path.name for path in set(tmp_path.iterdir()) - before} <= {"torchcert-report", "__pycache__"}
 
 
+@pytest.mark.slow
 def test_the_certificate_does_not_depend_on_the_number_of_jobs(certify):
     def essence(jobs):
         clauses = certify("--only=named.groups.[fg]*", "--only=named.shards.count", f"--jobs={jobs}").clauses
@@ -135,6 +138,7 @@ def test_an_interrupt_leaves_an_incomplete_certificate_and_no_process(tmp_path):
     assert processes_in(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_outright_leaves_the_same(tmp_path):
     command = torchcert("certify", "--only=named.shards.load", "--only=replicate.gradients")
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
@@ -166,6 +170,7 @@ def test_an_implementation_that_cannot_be_imported_is_exit_2(certify, tmp_path):
     assert not (result.report / "certificate.json").exists()
 
 
+@pytest.mark.slow
 def test_pytorch_fails_every_strict_clause_and_no_other(certify):
     known = ROOT / "conformance" / "adapters" / "known_failures" / "torch.toml"
     result = certify("--impl=torch", "--profile=quick", f"--known-failures={known}")
@@ -174,6 +179,7 @@ def test_pytorch_fails_every_strict_clause_and_no_other(certify):
     assert result.code == 0
 
 
+@pytest.mark.slow
 def test_an_implementation_built_differently_raises_no_alarm(certify):
     result = certify(f"--impl={INDEPENDENT}", "--profile=quick")
     assert {clause["status"] for clause in result.clauses.values()} == {"passed"}, result.output

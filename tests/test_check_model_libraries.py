@@ -65,6 +65,7 @@ def off_by_a_fifth(wrap, model):
     ("wrap", "precision"),
     [(in_bfloat16, {"compute_dtype": torch.bfloat16}), (compressed, {"reduce_dtype": "float16"}), (flat, {})],
 )
+@pytest.mark.slow
 def test_a_library_passes_and_a_fault_under_it_fails(wrap, precision):
     check(loss, wrap, **precision)
     with pytest.raises(AssertionError, match=r"step 1, rank 0: the gradient of 0\.weight at"):

@@ -54,6 +54,7 @@ def peak_bytes(layers, width, steps):
 
 
 @pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="needs Linux's /proc")
+@pytest.mark.slow
 def test_a_rank_takes_a_few_times_the_model():
     small, large = peak_bytes(1, 8, steps=1), peak_bytes(8, 1024, steps=1)
     size, ranks = 8 * 1024 * 1024 * 4, 2

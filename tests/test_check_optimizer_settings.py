@@ -80,6 +80,7 @@ class EveryThird(torch.optim.Adam):
             super().step()
 
 
+@pytest.mark.slow
 def test_saves_are_made_only_where_they_are_allowed(capsys):
     class Forgets(EveryThird):
         def load_state_dict(self, saved):
@@ -109,6 +110,7 @@ class NoisyAndCachesTheRate(CachesTheRate):
 
 
 @pytest.mark.parametrize("optimizer", [CachesTheRate, NoisyAndCachesTheRate])
+@pytest.mark.slow
 def test_coupled_groups_warn_and_fail_if_declared_independent(optimizer):
     with pytest.warns(UserWarning, match=r"the groups are coupled: group 1 .* at step 1: the weight head\.weight"):
         check_optimizer(optimizer, **QUICK)
@@ -127,6 +129,7 @@ def of_model(model):
     return torch.optim.Adam(model.parameters())
 
 
+@pytest.mark.slow
 def test_a_factory_that_takes_the_model_has_no_groups_of_ours(capsys):
     assert "driven with the model, a scheduler" in command(capsys, f"{__file__}:of_model", "--steps=6")[1]
     with pytest.raises(CannotRun, match="independent groups could not be tested: it is driven with the model"):

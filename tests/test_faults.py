@@ -30,6 +30,7 @@ def test_the_catalogue_covers_every_clause_and_still_applies():
 
 
 @pytest.mark.parametrize("name", random.Random(0).sample(sorted(FAULTS), 12))
+@pytest.mark.slow
 def test_the_clause_that_a_fault_violates_catches_it(name, tmp_path):
     assert blamed(FAULTS[name].plant(tmp_path), FAULTS[name].clause)[0] == FAULTS[name].clause
 

@@ -127,6 +127,7 @@ def test_every_report_shows_the_counts(lacking, capsys, tmp_path):
     assert second.find("skipped").text == second.find("skipped").get("message")
 
 
+@pytest.mark.slow
 def test_a_reproducer_and_clause_tests_do_not_call_it_passed(lacking, monkeypatch, tmp_path):
     impl, id = lacking.settings.impl, "named.groups.add-atomic"
     monkeypatch.setattr(sys, "argv", ["script"])

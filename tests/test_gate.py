@@ -93,6 +93,7 @@ def test_where_ranks_never_rest_the_variants_of_a_hang_get_the_shortened_wait(de
 
 
 @pytest.mark.parametrize(("options", "code"), [([], 3), (["--allow-partial"], 0)])
+@pytest.mark.slow
 def test_the_gate_accepts_partial_only_by_opt_in(tmp_path, options, code):
     result = run([*GATE, "--device=cpu", "--only=functional.map", *options], tmp_path)
     assert (result.code, result.certificate["verdict"]) == (code, "partial")

@@ -24,6 +24,7 @@ SPINS = """
     ("options", "waits"),
     [({}, [0.4, 0.2, 0.1, 0.1]), ({"timeout": 0.3}, [0.3] * 4), ({"known_failures": Path("known.toml")}, [0.4] * 4)],
 )
+@pytest.mark.slow
 def test_the_wait_shrinks_only_once_the_verdict_is_decided(options, waits, tmp_path, monkeypatch):
     monkeypatch.setattr(timeouts, "USUAL_TIMEOUT", 0.4)
     monkeypatch.setattr(timeouts, "_LEAST_SECONDS", 0.1)

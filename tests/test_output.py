@@ -143,6 +143,7 @@ def test_a_closed_pipe_is_no_error_and_a_full_disk_is_one(closed_pipe, tmp_path)
         assert (code, errors.splitlines()[-1]) == (3, "no change")
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_and_warnings_as_errors_leave_the_verdict_true(closed_pipe, tmp_path):
     command = torchcert("certify", "--impl=torch", "--only=named.tied", "--only=functional.invalid", "--jobs=1")
     assert ended(command, closed_pipe, tmp_path, os.environ | {"PYTHONWARNINGS": "error"}) == (1, "")

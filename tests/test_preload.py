@@ -22,6 +22,7 @@ def library(tmp_path, name, code=""):
     write(tmp_path / "lib" / f"{name}_lib-1.2.dist-info" / "top_level.txt", name)
 
 
+@pytest.mark.slow
 def test_only_the_fork_servers_import_it_and_the_certificate_lists_it(certify, tmp_path, env):
     library(tmp_path, "slow", f"{NOTES_ITS_IMPORT}import below\nvalue = 1")
     for name in ("below", "second", "unused"):
@@ -55,6 +56,7 @@ def test_an_edit_after_the_preload_is_noticed(certify, tmp_path, env):
         ("lib/bad.py", "", "preload takes the name of a module"),
     ],
 )
+@pytest.mark.slow
 def test_a_module_that_cannot_be_preloaded_is_bad_usage(certify, tmp_path, env, module, code, words):
     library(tmp_path, "bad", code)
     result = certify(f"--preload={module}", *QUICK, env=env)

@@ -101,6 +101,7 @@ def test_a_daemon_lives_as_long_as_its_worker_and_no_longer(tmp_path):
     assert processes_in(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_pause_of_the_supervisor_is_no_hang_and_its_death_ends_all(tmp_path):
     source = """
         import pathlib, time, reference

@@ -158,6 +158,7 @@ def test_an_installed_copy_does_not_put_its_neighbours_before_pythonpath(tmp_pat
     assert f"SystemError: {patched}/typing_extensions.py" in result.output
 
 
+@pytest.mark.slow
 def test_workers_follow_a_path_that_the_caller_changes(tmp_path, monkeypatch):
     def origins():
         import typing_extensions

@@ -50,6 +50,7 @@ def test_the_jobs_size_caps_the_run(tmp_path):
     assert processes_in(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_master_address_may_be_ipv6(tmp_path):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
@@ -59,6 +60,7 @@ def test_the_master_address_may_be_ipv6(tmp_path):
     assert (codes, clauses["replicate.device-id.none"]["status"]) == ([0, 0], "passed")
 
 
+@pytest.mark.slow
 def test_a_hang_and_a_crash_on_the_other_machine_fail_the_job(tmp_path):
     source = """
         import os, time, reference
@@ -84,6 +86,7 @@ def test_a_hang_and_a_crash_on_the_other_machine_fail_the_job(tmp_path):
     assert "mine.py" in clauses["replicate.device-id.none"]["failure"]["details"]
 
 
+@pytest.mark.slow
 def test_a_lost_rank_makes_the_run_incomplete(tmp_path):
     source = """
         import os, pathlib, time, reference

@@ -63,6 +63,7 @@ def test_a_clause_that_cannot_do_without_it_has_compared_nothing(lacking):
     assert (outcome.failure, outcome.compared, outcome.left_to) == (None, 0, {"trainer.mixed": 1})
 
 
+@pytest.mark.slow
 def test_a_failure_is_passed_on_only_to_a_clause_that_is_seen_to_fail(lacking):
     case = replace(SCHEDULED, tied="module")
     assert lacking("trainer.tied", case, generated=(SCHEDULED,)).rewritten_for == {"trainer.schedule": 1}
@@ -74,6 +75,7 @@ def test_a_fault_of_several_ranks_is_not_blamed_on_the_resume_that_brings_them(l
     assert (outcome.failure, outcome.rewritten_for) == (None, {"trainer.groups": 1})
 
 
+@pytest.mark.slow
 def test_a_damage_that_one_rank_refuses_does_not_hide_one_that_is_accepted(tmp_path):
     source = """
         import torch, reference

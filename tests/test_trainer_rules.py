@@ -84,6 +84,7 @@ def test_a_fault_fails_its_own_clause(trainer, change, clause):
 
 
 @pytest.mark.parametrize("option", sorted(set(OPTIONS) - {"foreach", "fused", "defaults"}))
+@pytest.mark.slow
 def test_each_option_that_changes_the_numbers_is_missed_if_dropped(trainer, option):
     run = trainer(before=f"recipe = without(recipe, {option!r})")
     for optimizer in OPTIONS[option]:

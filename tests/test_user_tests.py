@@ -4,12 +4,15 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from conformance.ranks import run_on_ranks
 from torchcert import clause_tests
 
 from .conftest import run, write
 
 
+@pytest.mark.slow
 def test_one_line_gives_a_test_for_each_clause(tmp_path):
     write(tmp_path / "known.toml", '"named.load.shape" = "broadcasts"\n"named.construct" = "stale"')
     source = """

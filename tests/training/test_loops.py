@@ -41,6 +41,7 @@ def test_ddp_passes_with_the_defaults():
 
 
 @pytest.mark.parametrize("build", [loops.AdamUnderAutocast, loops.Averaged, loops.Sharded])
+@pytest.mark.slow
 def test_other_builds_pass(build):
     assert check_training(build, batch, **SMALL, micro_batches=[2]).verdict == "passed"
 

@@ -94,6 +94,7 @@ def test_mistakes_without_a_loader(fault, name, status, message):
     assert re.search(message, found.text), found
 
 
+@pytest.mark.slow
 def test_loader_workers_fsdp_closures_and_an_asynchronous_checkpoint():
     result = result_of(check_script, "streaming.py {batch} {folder} none", resume="", metric="validation", **SMALL)
     assert result.verdict == "passed", result
