@@ -89,8 +89,9 @@ class Redirect:
             change(torch.autocast, "__init__", device_type=self._own_type)
             change(torch.amp.GradScaler, "__init__", device=self._own_type)
             self._stand_in_for_cuda(hooks)
+            self._leave_compilation_out(hooks)
         if self._device.type == "cpu":
-            self._leave_out(hooks)
+            self._leave_sync_batch_norm_out(hooks)
 
     def _change_arguments(self, hooks: Hooks, owner: Any, name: str, /, **changes: Callable[[Any], Any]) -> None:
         signature = inspect.signature(getattr(owner, name))
@@ -160,17 +161,19 @@ class Redirect:
     def _note_seed(self, seed: int) -> None:
         self._facts.card_seed = seed
 
-    def _leave_out(self, hooks: Hooks) -> None:
+    def _leave_compilation_out(self, hooks: Hooks) -> None:
         def uncompiled(model: Any = None, **options: Any) -> Any:
             self._note("torch.compile is left out")
             return model if model is not None else lambda function: function
 
+        hooks.replace(torch, "compile", uncompiled)
+        hooks.replace(nn.Module, "compile", lambda module, *_, **__: uncompiled(module))
+
+    def _leave_sync_batch_norm_out(self, hooks: Hooks) -> None:
         def unsynchronised(layer: nn.SyncBatchNorm, tensor: Tensor) -> Tensor:
             self._note("SyncBatchNorm uses each rank's own statistics")
             return _torch_private.BatchNorm.forward(layer, tensor)
 
-        hooks.replace(torch, "compile", uncompiled)
-        hooks.replace(nn.Module, "compile", lambda module, *_, **__: uncompiled(module))
         hooks.replace(nn.SyncBatchNorm, "forward", unsynchronised)
         hooks.replace(nn.parallel.DistributedDataParallel, _torch_private.DDP_SYNC_BATCH_NORM_CHECK, lambda *_: None)
 
