@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import json
 import runpy
 import sys
@@ -14,7 +15,11 @@ from conformance.parts import catalogue
 from conformance.parts.functional import cases as functional
 from conformance.parts.named import cases as named
 from conformance.parts.replicate import cases as replicate
+from conformance.ranks.launcher import Placement
 from conformance.reports import comparison, html
+from conformance.reproducer import replay
+from conformance.runner.reproducer_script import _replay_keywords
+from conformance.runner.settings import Settings
 from conformance.verdict import certificate
 
 from .conftest import ROOT, write
@@ -88,6 +93,12 @@ def test_a_stored_reproducer_still_runs(monkeypatch):
     with pytest.raises(SystemExit) as stop:
         runpy.run_path(str(STORED / "reproducer.txt"), run_name="__main__")
     assert stop.value.code == 1
+
+
+def test_a_reproducer_for_a_device_passes_only_keywords_that_replay_takes():
+    keywords = _replay_keywords(Settings("reference", placement=Placement("cuda", "nccl", shared=True)))
+    given = inspect.signature(replay).bind("named.step", [], **keywords).arguments
+    assert (given["device"], given["backend"], given["shared"]) == ("cuda", "nccl", True)
 
 
 def case_defaults():

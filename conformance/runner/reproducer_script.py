@@ -48,8 +48,9 @@ def _replay_keywords(settings: Settings) -> dict[str, Any]:
     keywords: dict[str, Any] = {"impl": implementation.absolute(settings.impl)}
     if keywords["impl"] == settings.impl and settings.impl not in implementation.bundled():
         keywords["folder"] = str(Path(settings.folder).resolve())
-    if settings.placement.device != "cpu" or settings.placement.backend not in (None, "gloo"):
-        keywords |= vars(settings.placement)
+    placement = settings.placement
+    if placement.device != "cpu" or placement.backend not in (None, "gloo"):
+        keywords |= {"device": placement.device, "backend": placement.backend, "shared": placement.shared}
     if settings.timeout:
         keywords["timeout"] = settings.timeout
     return keywords
