@@ -97,7 +97,7 @@ def test_a_stored_reproducer_still_runs(monkeypatch):
 
 def test_a_reproducer_for_a_device_passes_only_keywords_that_replay_takes():
     keywords = _replay_keywords(Settings("reference", placement=Placement("cuda", "nccl", shared=True)))
-    given = inspect.signature(replay).bind("named.step", [], **keywords).arguments
+    given = inspect.signature(replay).bind("named.step", [], format=2, **keywords).arguments
     assert (given["device"], given["backend"], given["shared"]) == ("cuda", "nccl", True)
 
 
