@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from torchcert import check_script
+from torchcert import UsageError, check_script
 
+from ..conftest import write
 from ..training.verdicts import failing, result_of
 
 PRELOADS = {
@@ -51,3 +52,12 @@ def test_what_the_libraries_document_is_found(library, more, name, message):
     result = check(library, more, only=name, world_sizes=[2], micro_batches=[1])
     assert failing(result) == [name], result
     assert message in str(result)
+
+
+@pytest.mark.parametrize("preload", [[], ["safetensors.torch"]])
+def test_safetensors_does_not_overwrite_a_file_outside_the_scratch_folder(preload, tmp_path):
+    best = write(tmp_path / "best.safetensors", "weeks of training")
+    source = "import sys, torch, safetensors.torch\nsafetensors.torch.save_file({'a': torch.ones(1)}, sys.argv[1])"
+    with pytest.raises(UsageError, match="would overwrite or remove"):
+        check_script(str(write(tmp_path / "save.py", source)), str(best), preload=preload)
+    assert best.read_text() == "weeks of training"

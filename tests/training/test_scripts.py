@@ -151,18 +151,50 @@ def test_batches_that_were_fetched_ahead_of_the_stop_are_not_missed(project):
 
 def test_writes_through_links_stay_in_the_scratch_folder(project):
     large = write(project / "data" / "large.bin", "0" * 2_000_000)
+    old = write(project / "data" / "old" / "best.pt", "weeks of training")
     for number in range(600):
         (project / "data" / str(number)).touch()
     writes = """
+    import os, pathlib, shutil
+    torch.save(1, pathlib.Path("data/large.bin").resolve())
     open("data/large.bin", "w").write("changed")
     torch.save(1, "data/new.pt")
+    if os.environ["RANK"] == "0":
+        shutil.rmtree("data/old")
     open("log.txt", "a").write("more")
     assert sys.argv[1] == '{"braces": {"of": "json"}}', sys.argv
     """
     write(project / "mine.py", TINY + writes)
     result = result_of(check_script, "mine.py", '{"braces": {"of": "json"}}', "{folder}", only="ranks", **SMALL)
     assert "they drift apart" in result.properties["ranks"].text  # so it ran to its end
-    assert (large.stat().st_size, (project / "data" / "new.pt").exists()) == (2_000_000, False)
+    assert (large.stat().st_size, (project / "data" / "new.pt").exists(), old.exists()) == (2_000_000, False, True)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "torch.save(1, file)",
+        "open(file, 'w')",
+        "os.remove(file)",
+        "os.replace('log.txt', file)",
+        "shutil.rmtree(os.path.dirname(file))",
+        "os.symlink(file, link := f'link{os.getpid()}'); open(link, 'w')",
+    ],
+)
+def test_a_file_outside_the_scratch_folder_is_not_destroyed(statement, project):
+    best = write(project / "data" / "best.pt", "weeks of training")
+    write(project / "mine.py", f"import os, shutil, sys, torch\nfile = sys.argv[1]\ntry: {statement}\nexcept: pass")
+    with pytest.raises(UsageError, match=rf"would overwrite or remove {re.escape(str(best))} \(mine.py:3\)"):
+        check_script("mine.py", str(best), **SMALL)
+    assert best.read_text() == "weeks of training"
+
+
+def test_a_script_may_rewrite_a_cache_and_its_own_files_elsewhere(project, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    files = [write(elsewhere / ".cache" / "index", "old"), elsewhere / "new"]
+    write(project / "mine.py", TINY + "    for file in sys.argv[1:]: open(file, 'w').write('new')")
+    result_of(check_script, "mine.py", *map(str, files), only="ranks", **SMALL)
+    assert [file.read_text() for file in files] == ["new", "new"]
 
 
 @pytest.mark.parametrize(

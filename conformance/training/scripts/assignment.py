@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
+from conformance.errors import UsageError
 from conformance.ranks.launcher import Placement
 
 from ..driver import Plan
@@ -23,6 +25,15 @@ class Assignment:
     keeps_rows: bool
     most_ranks: int
     least_devices: int  # that the script is shown, however few ranks this machine has
+
+    @property
+    def refusal(self) -> Path:
+        return self.record / "refusal"
+
+    def refuse(self, reason: str) -> NoReturn:
+        """In a rank: ends the check as bad usage, even if the script catches the error or is in a child process."""
+        self.refusal.write_text(reason, errors="backslashreplace")
+        raise UsageError(reason)
 
     def output_of(self, rank: int) -> Path:
         return self.record / f"rank-{rank}.log"

@@ -96,4 +96,4 @@ class ScriptDriver(Driver):
 def workspace_for(command: Command, folder: Path) -> Workspace:
     working = Path.cwd()
     script_folder = working if command.is_module else Path(command.words[0]).resolve().parent
-    return Workspace(folder / "scratch" / "files", working, script_folder, command.has("folder"))
+    return Workspace(folder.resolve() / "scratch" / "files", working, script_folder, command.has("folder"))

@@ -56,8 +56,8 @@ def run(launcher: Launcher, assignment: Assignment, timeout: float) -> None:
             variables["ROLE_WORLD_SIZE"] = str(layout.ranks)
             workers[-1].connection.send_bytes(pickle.dumps(partial(_run_rank, assignment, variables)))
         outcomes = _outcomes(workers, assignment, timeout)
-        if (assignment.record / "own-ranks").exists():
-            raise UsageError((assignment.record / "own-ranks").read_text())
+        if assignment.refusal.exists():
+            raise UsageError(assignment.refusal.read_text())
         if list(outcomes.values()) != ["finished"] * layout.ranks:
             raise _breakdown(workers, outcomes, assignment)
 

@@ -45,7 +45,7 @@ def run(assignment: Assignment, variables: dict[str, str]) -> Raised:
         )
         redirect.install(recorder.hooks)
         call = redirect.call
-    _refuse_own_ranks(recorder, assignment.record)
+    _refuse_own_ranks(recorder, assignment)
     flow = recorder.install_for_script(call)
     life = 0 if plan.start is None else 1 + plan.start.done_before
     seed_everything("start", 0 if plan.probes.controlled else rank, life)
@@ -92,10 +92,9 @@ def _run_as_main(assignment: Assignment) -> None:
             raise
 
 
-def _refuse_own_ranks(recorder: ScriptRecorder, record: Path) -> None:
+def _refuse_own_ranks(recorder: ScriptRecorder, assignment: Assignment) -> None:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        (record / "own-ranks").write_text(_OWN_RANKS)  # the script may catch the error, or be in a child process
-        raise UsageError(_OWN_RANKS)
+        assignment.refuse(_OWN_RANKS)
 
     def in_this_process(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != pid:

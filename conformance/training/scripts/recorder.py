@@ -45,7 +45,7 @@ class ScriptRecorder(Recorder):
         self._feeder = None
         if plan.feed is not None:
             self._feeder = feeding.Feeder(plan.feed, rank, self.share, plan.layout.micro_batches, plan.shuffles_rows)
-        self._writes = WriteWatch(assignment.workspace)
+        self._writes = WriteWatch(assignment)
         self._saves = None
         if plan.saves:
             output = assignment.workspace.output

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ import torch
 from conformance.record.hooks import Hooks
 
 from . import snapshots
+from .assignment import Assignment
+from .guard import FileGuard, watch_safetensors
 from .snapshots import Manifest, Write
-from .workspace import Workspace
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _PATIENCE_SECONDS = 20  # for a save in the background, and for the other ranks
@@ -26,10 +28,11 @@ _KEPT_FIRST, _KEPT_LAST = 4, 3
 
 
 class WriteWatch:
-    """Keeps every write away from the user's own files, and notes those in the output folder."""
+    """Shows every write to the guard first, and notes those in the output folder."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, assignment: Assignment) -> None:
+        self._output = assignment.workspace.output
+        self._guard = FileGuard(assignment)
         self.writes: list[Write] = []
         self.appended: set[Path] = set()
         self._own = threading.local()
@@ -37,6 +40,9 @@ class WriteWatch:
     def install(self, hooks: Hooks) -> None:
         sys.addaudithook(self._audit)
         hooks.wrap(torch, "save", self._save)  # it opens its file in C++
+        # Not noted as a write: only the folder shows whether this version of it writes in place or renames.
+        watch_safetensors(hooks, partial(self._guarded, "open"))
+        self._guard.install(hooks)
 
     def _save(self, original: Callable[..., Any], content: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         self._note("open", f)
@@ -52,23 +58,30 @@ class WriteWatch:
         elif event in ("os.symlink", "os.link"):
             self._note("rename", args[1])
         elif event in ("os.remove", "os.rmdir", "shutil.rmtree") and args[1] in (None, -1):
+            if event == "shutil.rmtree":
+                self._guarded("rmtree", args[0])
             self._note("remove", args[0])
         elif event == "os.mkdir":
             self._note("mkdir", args[0])
         elif event in ("sqlite3.connect", "os.truncate"):
             self._note("append", args[0])
 
-    def _note(self, kind: str, file: Any) -> None:
+    def _guarded(self, kind: str, file: Any) -> Path | None:
+        """The absolute path. None for an open file, and for the guard's own writes."""
         if not isinstance(file, str | bytes | os.PathLike) or getattr(self._own, "is_busy", False):
-            return
+            return None
         self._own.is_busy = True
         try:
             path = Path(os.path.abspath(os.fsdecode(file)))
-            self._workspace.make_writable(path, is_opened=kind in ("open", "append"))
+            self._guard.before(kind, path)
         finally:
             self._own.is_busy = False
-        if path.is_relative_to(self._workspace.output) and kind != "mkdir":
-            path = path.relative_to(self._workspace.output)
+        return path
+
+    def _note(self, kind: str, file: Any) -> None:
+        path = self._guarded(kind, file)
+        if path is not None and path.is_relative_to(self._output) and kind != "mkdir":
+            path = path.relative_to(self._output)
             if kind == "append":
                 self.appended.add(path)
             else:

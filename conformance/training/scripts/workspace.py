@@ -7,8 +7,9 @@ copy before the script writes through it. Every run has the same paths, since a 
 import fcntl
 import os
 import shutil
+import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from conformance.errors import UsageError
@@ -26,6 +27,7 @@ class Workspace:
     working: Path
     script_folder: Path
     has_folder: bool
+    began: float = field(default_factory=time.time)
 
     def inside(self, path: Path) -> Path:
         return self.root / path.relative_to("/")
