@@ -5,7 +5,7 @@ from conformance.result import Result
 
 from . import judging, rows
 from .driver import BrokeDown, TrainingRun
-from .layout import ALONE, Layout
+from .layout import ALONE, Layout, counted
 from .properties import crash, data, metric, split
 from .scripts.driver import ScriptDriver
 
@@ -31,6 +31,11 @@ def judge(driver: ScriptDriver, metrics: list[str], result: Result) -> None:
         if isinstance(run, TrainingRun):
             for words in sorted(run.record.facts[0].redirected - set(result.arranged)):
                 result.arranged.append(words)
+    if outside := driver.saved_outside():
+        result.note(
+            f"the script left {counted(len(outside), 'file')} outside the scratch folder, such as {outside[0]}. "
+            "A later run may load what a check has saved: remove it, and give the script {folder} for its output"
+        )
 
 
 def _find_layouts_that_run(driver: ScriptDriver, result: Result) -> None:

@@ -192,9 +192,10 @@ def test_a_file_outside_the_scratch_folder_is_not_destroyed(statement, project):
 def test_a_script_may_rewrite_a_cache_and_its_own_files_elsewhere(project, tmp_path_factory):
     elsewhere = tmp_path_factory.mktemp("elsewhere")
     files = [write(elsewhere / ".cache" / "index", "old"), elsewhere / "new"]
-    write(project / "mine.py", TINY + "    for file in sys.argv[1:]: open(file, 'w').write('new')")
-    result_of(check_script, "mine.py", *map(str, files), only="ranks", **SMALL)
-    assert [file.read_text() for file in files] == ["new", "new"]
+    write(project / "mine.py", TINY + r"    for file in sys.argv[1:]: open(file, 'w').write('new\0')")
+    result = result_of(check_script, "mine.py", *map(str, files), only="ranks", **SMALL)
+    assert [file.read_text() for file in files] == ["new\0", "new\0"]
+    assert f"left 1 file outside the scratch folder, such as {files[1]}." in str(result)
 
 
 @pytest.mark.parametrize(

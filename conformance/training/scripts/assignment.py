@@ -30,6 +30,11 @@ class Assignment:
     def refusal(self) -> Path:
         return self.record / "refusal"
 
+    @property
+    def written_outside(self) -> Path:
+        """Lists the files that the ranks wrote outside the check's own folder, each followed by a zero byte."""
+        return self.record / "written-outside"
+
     def refuse(self, reason: str) -> NoReturn:
         """In a rank: ends the check as bad usage, even if the script catches the error or is in a child process."""
         self.refusal.write_text(reason, errors="backslashreplace")

@@ -1,5 +1,6 @@
 """Runs a user's script in any layout, in scratch folders. Importing this needs no torch."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +62,12 @@ class ScriptDriver(Driver):
                 return len(found) != 1 or found.total() == 1
         return True
 
+    def saved_outside(self) -> list[Path]:
+        """The files with tensors that the runs have left outside the scratch folder."""
+        listings = [one.written_outside for one in self.assignments.values() if one.written_outside.exists()]
+        files = {Path(os.fsdecode(name)) for listing in listings for name in listing.read_bytes().split(b"\0")}
+        return sorted(file for file in files if file.is_file() and snapshots.holds_tensors(file))
+
     def _make(self, plan: Plan, folder: Path) -> TrainingRun:
         done, checkpoint = 0, None
         self.workspace.prepare(plan.start.folder if plan.start else None)
@@ -96,4 +103,4 @@ class ScriptDriver(Driver):
 def workspace_for(command: Command, folder: Path) -> Workspace:
     working = Path.cwd()
     script_folder = working if command.is_module else Path(command.words[0]).resolve().parent
-    return Workspace(folder.resolve() / "scratch" / "files", working, script_folder, command.has("folder"))
+    return Workspace(folder / "scratch" / "files", working, script_folder, command.has("folder"))

@@ -32,11 +32,15 @@ class FileGuard:
             files = [Path(folder, name) for folder, _, names in os.walk(self._realpath(path)) for name in names]
         else:
             files = [Path(self._realpath(path.parent), path.name)]
-        for file in filter(self._is_the_users, files):
-            self._assignment.refuse(
-                f"the script would overwrite or remove {file} ({users_line()}), which is outside the scratch folder. "
-                "The file is unchanged: give the script {folder} or a relative path for its output"
-            )
+        for file in filter(self._is_outside, files):
+            if self._has_earlier_content(file):
+                self._assignment.refuse(
+                    f"the script would overwrite or remove {file} ({users_line()}), outside the scratch folder. "
+                    "The file is unchanged: give the script {folder} or a relative path for its output"
+                )
+            if kind in ("open", "rename"):
+                with self._assignment.written_outside.open("ab") as listing:
+                    listing.write(bytes(file) + b"\0")
 
     def _resolve_in_scratch(self, original: Callable[..., Any], path: Any, **options: Any) -> Any:
         """The scratch folder's links stand for files of its own, so they must not lead the script out of it."""
@@ -46,15 +50,19 @@ class FileGuard:
         inside = str(self._workspace.inside(Path(real)))
         return inside if original(inside) == real else real
 
-    def _is_the_users(self, file: Path) -> bool:
-        """Whether it had content before the check began, and is in no cache: libraries rewrite those as they load."""
-        if not os.path.lexists(file):
-            return False
-        status = file.lstat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size == 0 or status.st_ctime > self._workspace.began:
+    def _is_outside(self, file: Path) -> bool:
+        """Caches do not count, since libraries rewrite them as they load."""
+        if file.is_relative_to(self._workspace.root.parent) or file.is_relative_to(self._assignment.record):
             return False
         folders = [name for name in Path(os.path.relpath(file, self._workspace.working)).parent.parts if name != ".."]
         return not any("cache" in name.lower() or name.startswith((".", "torchinductor_")) for name in folders)
+
+    def _has_earlier_content(self, file: Path) -> bool:
+        try:
+            status = file.lstat()
+        except OSError:
+            return False
+        return stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_ctime <= self._workspace.began
 
 
 def watch_safetensors(hooks: Hooks, before: Callable[[Any], object]) -> None:
