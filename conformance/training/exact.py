@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from conformance.record import summary
-from conformance.record.records import Options, RunRecord, Update
+from conformance.record.records import Options, RunRecord, Update, hyperparameters
 from conformance.record.summary import Summaries
 
 from . import stages
@@ -39,7 +39,7 @@ def _difference(stage: str, rank: int, found: Update, expected: Update) -> str:
     if stage == stages.GRADIENT:
         return tensors_differ(found.gradients, expected.gradients, stage)
     if stage == stages.RATES:
-        return rates_differ(found.rates, expected.rates)
+        return rates_differ(found.rates, restorable_rates(expected, rank))
     if found.is_final or expected.is_final:
         return ""
     odd = found.listed.keys() ^ expected.listed.keys()
@@ -56,6 +56,13 @@ def tensors_differ(found: Summaries, expected: Summaries, stage: str = stages.WE
         if name in found and not summary.identical(found[name], one):
             return summary.describe_difference(stages.label(stage, name), found[name], one)
     return ""
+
+
+def restorable_rates(update: Update, rank: int) -> dict[str, Options]:
+    """A checkpoint may have only rank 0's groups, with such keys as its rank. The weights judge those."""
+    if rank == 0:
+        return update.rates
+    return {name: hyperparameters(options) for name, options in update.rates.items()}
 
 
 def rates_differ(found: dict[str, Options], expected: dict[str, Options], tolerance: float = 0.0) -> str:

@@ -140,7 +140,7 @@ def _why_unsteady(driver: Driver, baseline: TrainingRun) -> str:
 
 def _judge_reshard(driver: Driver, baseline: TrainingRun, result: Result) -> None:
     status = result.properties["split"].status if "split" in result.properties else "holds"
-    reshard.judge(driver, baseline, status == "holds", result)
+    reshard.judge(driver, baseline, status in ("holds", "not checked"), result)
     if status == "cannot be judged":
         give_up(
             ("reshard",),

@@ -2,12 +2,14 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from conformance.record import summary
 from conformance.record.records import RunRecord, Update
 
 from . import exact
+from .matching import starts_alike
 
 _SAME_LATER_RATE = 1e-4  # relative: an optimizer may adapt its options to the gradients
 
@@ -27,7 +29,7 @@ def first_lost_state(resumed: RunRecord, unbroken: RunRecord, done: int) -> Lost
     if last < 1:
         return None
     pairs = list(zip(resumed.by_rank(1), unbroken.by_rank(done + 1), strict=True))
-    for check in (_weights, _optimizer_state, _loss_scale):
+    for check in (_weights, partial(_optimizer_state, pairs), _loss_scale):
         for rank, (found, expected) in enumerate(pairs):
             lost = check(found, expected)
             if lost is not None:
@@ -52,7 +54,7 @@ def _weights(found: Update, expected: Update) -> LostState | None:
     return None
 
 
-def _optimizer_state(found: Update, expected: Update) -> LostState | None:
+def _optimizer_state(all_ranks: list[tuple[Update, Update]], found: Update, expected: Update) -> LostState | None:
     """A load may add entries, as torch's distributed checkpoint does."""
     if not found.before:
         return None  # the update was skipped
@@ -61,10 +63,19 @@ def _optimizer_state(found: Update, expected: Update) -> LostState | None:
             continue
         if name not in found.state and one.norm > 0:
             return LostState("state", f"the optimizer's state is not restored: {name} is missing", "the optimizer")
-        if name in found.state and not summary.identical(found.state[name], one):
+        if name not in found.state or summary.identical(found.state[name], one):
+            continue
+        if not _is_only_placed_otherwise(name, [(found, expected), *all_ranks]):
             difference = summary.describe_difference(name, found.state[name], one)
             return LostState("state", f"the optimizer's state is not restored: {difference}", "the optimizer")
     return None
+
+
+def _is_only_placed_otherwise(name: str, pairs: list[tuple[Update, Update]]) -> bool:
+    """SGD's momentum has the placements of the first gradient, and after a load those of its parameter."""
+    found = summary.joined(one.state[name] for one, _ in pairs if name in one.state)
+    expected = summary.joined(one.state[name] for _, one in pairs if name in one.state)
+    return bool(found.shard or expected.shard) and found.dtype == expected.dtype and starts_alike(found, expected)
 
 
 def _loss_scale(found: Update, expected: Update) -> LostState | None:
@@ -117,7 +128,7 @@ def _rates(resumed: RunRecord, unbroken: RunRecord, done: int, last: int) -> Los
             if found.loss_scales != expected.loss_scales:
                 return None  # only one of the runs has met an overflow, and has held its scheduler back
             if number == 1:
-                text = exact.rates_differ(found.rates, expected.rates)
+                text = exact.rates_differ(found.rates, exact.restorable_rates(expected, rank))
             else:
                 wanted = {name: {"lr": options.get("lr", 0)} for name, options in expected.rates.items()}
                 text = exact.rates_differ(found.rates, wanted, _SAME_LATER_RATE)

@@ -6,6 +6,7 @@ import random
 import numpy
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import all_reduce
 from torch.distributed.fsdp import fully_shard
@@ -512,6 +513,12 @@ class ClipsLargeShards(Loop):
     def update(self):
         nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
         super().update()
+
+    def save(self, folder):
+        dcp.save(self.model.state_dict(), checkpoint_id=folder)
+
+    def load(self, folder):
+        dcp.load(self.model.state_dict(), checkpoint_id=folder)
 
 
 class NeverInitialised(Loop):

@@ -56,7 +56,7 @@ CORRECT = [
     (loops.RareBranch, "split"),
     (loops.ClipsLargeShards, "split"),
     (loops.HookTakesTheMean, "split"),
-    (loops.GroupHoldsTheLayout, ["split", "ranks"]),
+    (loops.GroupHoldsTheLayout, ["split", "ranks", "resume"]),
 ]
 
 

@@ -36,6 +36,20 @@ def test_a_known_mistake_is_caught_where_it_begins(fault):
     assert (failing(result), result.properties[name].origin) == ([name], origin), result
 
 
+class LosesAShardOfMomentum(loops.TensorParallel):
+    def load(self, folder):
+        super().load(folder)
+        if self.setup.rank == 1:
+            self.optimizer.state[self.model.embed.weight]["momentum_buffer"].to_local().zero_()
+
+
+@pytest.mark.parametrize(("kind", "stage"), [(loops.TensorParallel, ""), (LosesAShardOfMomentum, "state")])
+def test_state_that_comes_back_with_other_placements_is_judged_as_a_whole(kind, stage):
+    """The momentum of a row-wise embedding is replicated, and sharded after a load."""
+    found = check(kind, {}, only="resume", **SMALL).properties["resume"]
+    assert (found.status, found.stage) == ("fails" if stage else "holds", stage), found
+
+
 def test_a_loop_that_does_not_say_so_is_not_accused():
     silent = type("Silent", (loops.Pipeline,), {"data_share": None})
     result = check(silent, {}, only=["split", "ranks"], **SMALL)

@@ -71,6 +71,15 @@ def test_each_mistake_fails_its_property(fault, name, message):
     assert re.search(f"(?s){message}", result.properties[name].text), result
 
 
+def test_reshard_alone_compares_what_follows_the_load(project):
+    source = (project / "train.py").read_text().replace('"done": done}', '"done": done, "world": world}')
+    rescale = 'optimizer.param_groups[0]["lr"] *= world / saved["world"]\n    return saved["done"]'
+    write(project / "mine.py", source.replace('return saved["done"]', rescale))
+    command = TRAIN.replace("train.py", "mine.py")
+    result = result_of(check_script, command, resume="--resume {folder}", only="reshard", updates=6, **SMALL)
+    assert (failing(result), result.properties["reshard"].stage) == (["reshard"], "rates"), result
+
+
 def test_a_script_for_cuda_without_a_loader_is_redirected_and_fed():
     result = result_of(check_script, "on_cuda.py {batch} none", resume="", **SMALL)
     assert result.verdict == "passed", result
