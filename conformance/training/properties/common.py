@@ -11,6 +11,10 @@ from ..driver import BrokeDown, Driver
 SAME_ROWS = "all pieces of the batch are equal, so a loop that shares nothing would pass. Give it different rows"
 
 
+class CannotJudge(Exception):
+    """The runs allow no verdict on a property. The message is the reason."""
+
+
 def listed(items: Iterable[object]) -> str:
     *others, last = map(str, items)
     return f"{', '.join(others)} and {last}" if others else last

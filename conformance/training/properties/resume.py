@@ -22,10 +22,6 @@ _OTHER_SEEDS = "each step seeds itself otherwise after a restart, so later weigh
 _OTHER_ROWS = "after a restart it trains on other rows, as from another shuffle, so later weights were not compared"
 
 
-class _CannotJudge(Exception):
-    """Holds the reason."""
-
-
 def judge(driver: Driver, baseline: TrainingRun, result: Result) -> None:
     exact_with: list[Layout] = []
     for layout in driver.checkpoint_layouts():
@@ -38,7 +34,7 @@ def judge(driver: Driver, baseline: TrainingRun, result: Result) -> None:
             if result.fails("resume"):
                 return
             continue
-        except _CannotJudge as reason:
+        except common.CannotJudge as reason:
             result.add("resume", "cannot be judged", str(reason))
             continue
         if lost is not None:
@@ -70,7 +66,7 @@ class _Restarts:
             return LostState(difference.stage, f"saving changes the run: {difference}")
         checkpoints = restarts.early_and_late(driver, saving)
         if not checkpoints:
-            raise _CannotJudge(no_checkpoint(saving))
+            raise common.CannotJudge(no_checkpoint(saving))
         is_first = self._layout == driver.checkpoint_layouts()[0]
         if self._layout.ranks > MOST_EXACT_RANKS and not is_first:
             checkpoints = checkpoints[-1:]
@@ -178,7 +174,7 @@ class _Restarts:
         again = self._driver.run(replace(run.plan, repetition=1, is_fresh=True, saves=run.plan.saves))
         difference = exact.first_difference(again.record, run.record)
         if difference is not None:
-            raise _CannotJudge(f"with {self._layout}, two equal runs disagree: {difference}")
+            raise common.CannotJudge(f"with {self._layout}, two equal runs disagree: {difference}")
 
 
 def no_checkpoint(saving: TrainingRun) -> str:

@@ -19,10 +19,6 @@ class Compared:
     deviation: Deviation | None
 
 
-class _CannotJudge(Exception):
-    """Holds the reason."""
-
-
 def judge(driver: Driver, baseline: TrainingRun, result: Result) -> dict[Layout, Compared]:
     """Returns the layouts that could be compared."""
     compared: dict[Layout, Compared] = {}
@@ -31,7 +27,7 @@ def judge(driver: Driver, baseline: TrainingRun, result: Result) -> dict[Layout,
             continue
         try:
             compared[layout] = _compare(driver, baseline, layout, result)
-        except _CannotJudge as reason:
+        except common.CannotJudge as reason:
             if reason.args:
                 result.add("split", "cannot be judged", str(reason))
         except BrokeDown as error:
@@ -68,7 +64,7 @@ def _compare(driver: Driver, baseline: TrainingRun, layout: Layout, result: Resu
     run = driver.controlled(layout)
     try:
         compared = _compare_run(driver, baseline, run, result)
-    except (_CannotJudge, UsageError):
+    except (common.CannotJudge, UsageError):
         _stop_if_model_parallel(driver, baseline, run, result)
         raise
     if compared.deviation:
@@ -78,7 +74,7 @@ def _compare(driver: Driver, baseline: TrainingRun, layout: Layout, result: Resu
 
 def _stop_if_model_parallel(driver: Driver, baseline: TrainingRun, run: TrainingRun, result: Result) -> None:
     if common.report_model_parallelism("split", driver, run.record, baseline.record, result):
-        raise _CannotJudge
+        raise common.CannotJudge
 
 
 def _compare_run(driver: Driver, baseline: TrainingRun, run: TrainingRun, result: Result) -> Compared:
@@ -88,7 +84,7 @@ def _compare_run(driver: Driver, baseline: TrainingRun, run: TrainingRun, result
     common.note_unmatched(unmatched, bool(run.record.facts[0].start), result)
     reason = by_nature.other_start(run.record, baseline.record, unmatched)
     if reason:
-        raise _CannotJudge(f"with {layout}, {reason}")
+        raise common.CannotJudge(f"with {layout}, {reason}")
     if driver.chooses_rows:
         compared = _compare_on_the_same_rows(driver, run, baseline, unmatched, result)
     else:
@@ -97,7 +93,7 @@ def _compare_run(driver: Driver, baseline: TrainingRun, run: TrainingRun, result
     if compared.deviation and layout != ALONE:
         reason = by_nature.cause(driver, compared.comparison, compared.deviation)
         if reason:
-            raise _CannotJudge(reason)
+            raise common.CannotJudge(reason)
     return compared
 
 
@@ -116,7 +112,7 @@ def _compare_on_the_same_rows(
     last = rows.full_updates(run.record, baseline.record)
     if last == 0:
         sizes = [len(rows.of_all_ranks(one.record, 1, from_loader)) for one in (run, baseline)]
-        raise _CannotJudge(
+        raise common.CannotJudge(
             f"with {layout}, update 1 trains on {sizes[0]} rows, and the baseline's on {sizes[1]}. See that {{batch}} "
             "is the rows of one micro-batch on one rank, and that {micro_batches} counts those of an update"
         )
@@ -142,7 +138,7 @@ def _compare_on_the_same_rows(
         return compared
     reason = "sees other rows than the baseline, and feeding it does not work, as when the targets pass by the model"
     if same == 0:
-        raise _CannotJudge(f"with {layout}, it {reason}. Let a DataLoader yield the batches")
+        raise common.CannotJudge(f"with {layout}, it {reason}. Let a DataLoader yield the batches")
     result.note(f"from update {same + 1} on, {layout} {reason}: split ends there")
     return _compared(driver, run, baseline, same, unmatched)
 
@@ -163,7 +159,7 @@ def _require_same_names(driver: Driver, run: TrainingRun, baseline: TrainingRun,
             f"plain lists the weight {min(lacking)!r}, and build only {list(found)[:5]}: use the same names"
         )
     if lacking:
-        raise _CannotJudge(
+        raise common.CannotJudge(
             f"with {run.plan.layout}, weights() lacks {min(lacking)!r} and lists {list(found)[:3]}: "
             "use the same names in every layout"
         )
@@ -171,7 +167,9 @@ def _require_same_names(driver: Driver, run: TrainingRun, baseline: TrainingRun,
         result.note(f"the baseline does not list {min(further)}, so that is not compared with it")
     for name, shape in wanted.items():
         if run.record.facts[0].data_share is not None and found[name] != shape:
-            raise _CannotJudge(f"weights() has only a part of {name} on a rank: list it as a DTensor, or gather it")
+            raise common.CannotJudge(
+                f"weights() has only a part of {name} on a rank: list it as a DTensor, or gather it"
+            )
 
 
 def _report_pass(driver: Driver, compared: dict[Layout, Compared], result: Result) -> None:
