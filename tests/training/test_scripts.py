@@ -185,6 +185,8 @@ def test_writes_through_links_stay_in_the_scratch_folder(project):
         "torch.save(1, file)",
         "open(file, 'w')",
         "os.remove(file)",
+        "os.truncate(file, 0)",
+        "os.open(file, os.O_WRONLY | os.O_APPEND | os.O_TRUNC)",
         "os.replace('log.txt', file)",
         "shutil.rmtree(os.path.dirname(file))",
         "os.symlink(file, link := f'link{os.getpid()}'); open(link, 'w')",

@@ -51,7 +51,8 @@ class WriteWatch:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             if args[2] & _WRITING:
-                self._note("append" if args[2] & os.O_APPEND else "open", args[0])
+                keeps_content = args[2] & os.O_APPEND and not args[2] & os.O_TRUNC
+                self._note("append" if keeps_content else "open", args[0])
         elif event == "os.rename":
             self._note("remove", args[0])
             self._note("rename", args[1])
@@ -63,7 +64,10 @@ class WriteWatch:
             self._note("remove", args[0])
         elif event == "os.mkdir":
             self._note("mkdir", args[0])
-        elif event in ("sqlite3.connect", "os.truncate"):
+        elif event == "os.truncate":
+            self._guarded("open", args[0])
+            self._note("append", args[0])  # in the output folder, it cuts a log back
+        elif event == "sqlite3.connect":
             self._note("append", args[0])
 
     def _guarded(self, kind: str, file: Any) -> Path | None:
