@@ -139,7 +139,7 @@ def _why_unsteady(driver: Driver, baseline: TrainingRun) -> str:
 
 
 def _judge_reshard(driver: Driver, baseline: TrainingRun, result: Result) -> None:
-    status = result.properties["split"].status if "split" in result.properties else "holds"
+    status = result.properties["split"].status if "split" in result.properties else "not checked"
     reshard.judge(driver, baseline, status in ("holds", "not checked"), result)
     if status == "cannot be judged":
         give_up(
