@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -190,6 +192,12 @@ def test_writes_through_links_stay_in_the_scratch_folder(project):
         "os.replace('log.txt', file)",
         "shutil.rmtree(os.path.dirname(file))",
         "os.symlink(file, link := f'link{os.getpid()}'); open(link, 'w')",
+        "os.utime(file); torch.save(1, file)",
+        "os.chmod(file, 0o600); torch.save(1, file)",
+        "os.link(file, f'{file}.{os.getpid()}'); torch.save(1, file)",
+        "os.remove('best.pt', dir_fd=os.open(os.path.dirname(file), os.O_RDONLY))",
+        "os.replace('log.txt', 'best.pt', dst_dir_fd=os.open(os.path.dirname(file), os.O_RDONLY))",
+        "os.open('best.pt', os.O_WRONLY | os.O_TRUNC, dir_fd=os.open(os.path.dirname(file), os.O_RDONLY))",
     ],
 )
 def test_a_file_outside_the_scratch_folder_is_not_destroyed(statement, project):
@@ -198,6 +206,47 @@ def test_a_file_outside_the_scratch_folder_is_not_destroyed(statement, project):
     with pytest.raises(UsageError, match=rf"would overwrite or remove {re.escape(str(best))} \(mine.py:3\)"):
         check_script("mine.py", str(best), **SMALL)
     assert best.read_text() == "weeks of training"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "open(file, 'a+').truncate(0)",
+        "os.ftruncate(os.open(file, os.O_WRONLY | os.O_APPEND), 3)",
+        "log = open(file, 'a'); log.truncate(0); log.write('longer than it was before'); log.close(); 1 / 0",
+    ],
+)
+def test_a_file_that_is_truncated_while_open_is_restored(statement, project):
+    log = write(project / "data" / "log", "weeks of training")
+    write(project / "mine.py", f"import os, sys\nfile = sys.argv[1]\n{statement}")
+    with pytest.raises(UsageError, match=f"truncated {re.escape(str(log))}, outside"):
+        check_script("mine.py", str(log), **SMALL)
+    assert log.read_text() == "weeks of training"
+
+
+def test_a_file_is_still_guarded_after_an_append(project):
+    log = write(project / "data" / "log", "weeks of training")
+    write(project / "mine.py", "import sys\nfor mode in 'aw':\n    with open(sys.argv[1], mode) as f: f.write('!')")
+    with pytest.raises(UsageError, match="would overwrite or remove"):
+        check_script("mine.py", str(log), **SMALL)
+    assert log.read_text().startswith("weeks of training!")
+
+
+def test_a_script_may_add_to_a_log_and_a_database_elsewhere(project):
+    log, database = write(project / "data" / "log", "weeks of training"), project / "data" / "runs.db"
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute("create table runs (name)")
+    writes = """
+    import sqlite3
+    with open(sys.argv[1], "a") as log: log.write("!")
+    with sqlite3.connect(sys.argv[2]) as connection: connection.execute("insert into runs values ('new')")
+    """
+    write(project / "mine.py", TINY + writes)
+    result = result_of(check_script, "mine.py", str(log), str(database), "{folder}", only="ranks", **SMALL)
+    assert "they drift apart" in result.properties["ranks"].text  # so it ran to its end
+    assert log.read_text().startswith("weeks of training!")
+    with closing(sqlite3.connect(database)) as connection:
+        assert ("new",) in connection.execute("select name from runs").fetchall()
 
 
 def test_a_script_may_rewrite_a_cache_and_its_own_files_elsewhere(project, tmp_path_factory):

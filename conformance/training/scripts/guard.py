@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import stat
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,29 +10,33 @@ from typing import Any
 from conformance.record.hooks import Hooks, users_line
 
 from .assignment import Assignment
+from .earlier import EarlierFiles
 
 
 class FileGuard:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._workspace = assignment, assignment.workspace
+        self._earlier = EarlierFiles(assignment.workspace)
         self._realpath = os.path.realpath
 
     def install(self, hooks: Hooks) -> None:
         hooks.wrap(os.path, "realpath", self._resolve_in_scratch)
 
     def before(self, kind: str, path: Path) -> None:
-        """`kind` is that of a `Write`, or "append", "mkdir" or "rmtree"."""
-        self._workspace.make_writable(path, is_opened=kind in ("open", "append", "rmtree"))
-        if kind in ("append", "mkdir"):
+        """`kind` is that of a `Write`, or "append", "database", "touch" (of metadata), "mkdir" or "rmtree"."""
+        self._workspace.make_writable(path, is_opened=kind not in ("rename", "remove", "mkdir"))
+        if kind == "mkdir":
             return
-        if kind == "open":
-            files = [Path(self._realpath(path))]
+        if kind in ("rename", "remove"):
+            files = [Path(self._realpath(path.parent), path.name)]
         elif kind == "rmtree":
             files = [Path(folder, name) for folder, _, names in os.walk(self._realpath(path)) for name in names]
         else:
-            files = [Path(self._realpath(path.parent), path.name)]
+            files = [Path(self._realpath(path))]
         for file in filter(self._is_outside, files):
-            if self._has_earlier_content(file):
+            if kind in ("append", "database", "touch"):
+                self._earlier.remember(file, keeps_copy=kind == "append")
+            elif self._earlier.has_content(file):
                 self._assignment.refuse(
                     f"the script would overwrite or remove {file} ({users_line()}), outside the scratch folder. "
                     "The file is unchanged: give the script {folder} or a relative path for its output"
@@ -56,13 +59,6 @@ class FileGuard:
             return False
         folders = [name for name in Path(os.path.relpath(file, self._workspace.working)).parent.parts if name != ".."]
         return not any("cache" in name.lower() or name.startswith((".", "torchinductor_")) for name in folders)
-
-    def _has_earlier_content(self, file: Path) -> bool:
-        try:
-            status = file.lstat()
-        except OSError:
-            return False
-        return stat.S_ISREG(status.st_mode) and status.st_size > 0 and status.st_ctime <= self._workspace.began
 
 
 def watch_safetensors(hooks: Hooks, before: Callable[[Any], object]) -> None:

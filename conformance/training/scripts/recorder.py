@@ -23,7 +23,8 @@ from . import feeding
 from .assignment import Assignment
 from .flow import DataFlow
 from .loaders import LoaderProbe, Yielded, row_digests
-from .saves import SaveWatch, WriteWatch
+from .saves import SaveWatch
+from .writes import WriteWatch
 
 
 class _ModelCall:

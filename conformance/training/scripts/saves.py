@@ -1,95 +1,23 @@
-"""In a rank: watches the files that a script writes, and copies its folder whenever a save has come to rest."""
+"""In a rank: copies a script's output folder whenever a save has come to rest."""
 
 import concurrent.futures
-import os
 import pickle
 import shutil
-import sys
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from conformance.record.hooks import Hooks
 
 from . import snapshots
-from .assignment import Assignment
-from .guard import FileGuard, watch_safetensors
 from .snapshots import Manifest, Write
+from .writes import WriteWatch
 
-_WRITING = os.O_WRONLY | os.O_RDWR
 _PATIENCE_SECONDS = 20  # for a save in the background, and for the other ranks
 _THREAD_SECONDS = 3  # a thread that takes longer is probably there for good
 _KEPT_FIRST, _KEPT_LAST = 4, 3
-
-
-class WriteWatch:
-    """Shows every write to the guard first, and notes those in the output folder."""
-
-    def __init__(self, assignment: Assignment) -> None:
-        self._output = assignment.workspace.output
-        self._guard = FileGuard(assignment)
-        self.writes: list[Write] = []
-        self.appended: set[Path] = set()
-        self._own = threading.local()
-
-    def install(self, hooks: Hooks) -> None:
-        sys.addaudithook(self._audit)
-        hooks.wrap(torch, "save", self._save)  # it opens its file in C++
-        # Not noted as a write: only the folder shows whether this version of it writes in place or renames.
-        watch_safetensors(hooks, partial(self._guarded, "open"))
-        self._guard.install(hooks)
-
-    def _save(self, original: Callable[..., Any], content: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        self._note("open", f)
-        return original(content, f, *args, **kwargs)
-
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            if args[2] & _WRITING:
-                keeps_content = args[2] & os.O_APPEND and not args[2] & os.O_TRUNC
-                self._note("append" if keeps_content else "open", args[0])
-        elif event == "os.rename":
-            self._note("remove", args[0])
-            self._note("rename", args[1])
-        elif event in ("os.symlink", "os.link"):
-            self._note("rename", args[1])
-        elif event in ("os.remove", "os.rmdir", "shutil.rmtree") and args[1] in (None, -1):
-            if event == "shutil.rmtree":
-                self._guarded("rmtree", args[0])
-            self._note("remove", args[0])
-        elif event == "os.mkdir":
-            self._note("mkdir", args[0])
-        elif event == "os.truncate":
-            self._guarded("open", args[0])
-            self._note("append", args[0])  # in the output folder, it cuts a log back
-        elif event == "sqlite3.connect":
-            self._note("append", args[0])
-
-    def _guarded(self, kind: str, file: Any) -> Path | None:
-        """The absolute path. None for an open file, and for the guard's own writes."""
-        if not isinstance(file, str | bytes | os.PathLike) or getattr(self._own, "is_busy", False):
-            return None
-        self._own.is_busy = True
-        try:
-            path = Path(os.path.abspath(os.fsdecode(file)))
-            self._guard.before(kind, path)
-        finally:
-            self._own.is_busy = False
-        return path
-
-    def _note(self, kind: str, file: Any) -> None:
-        path = self._guarded(kind, file)
-        if path is not None and path.is_relative_to(self._output) and kind != "mkdir":
-            path = path.relative_to(self._output)
-            if kind == "append":
-                self.appended.add(path)
-            else:
-                self.writes.append(Write(time.time_ns(), kind, path))
 
 
 class SaveWatch:

@@ -9,6 +9,8 @@ import os
 import shutil
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -89,10 +91,15 @@ class Workspace:
         if not path.is_relative_to(self.root):
             return
         places = [one for one in reversed(path.parents) if one.is_relative_to(self.root)]
-        with self.root.with_name("lock").open("w") as lock:  # another rank may be replacing one of them
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self.locked():  # another rank may be replacing one of them
             for place in [*places, path] if is_opened else places:
                 self._replace_link(place)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self.root.with_name("lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def _replace_link(self, place: Path) -> None:
         original = Path("/", place.relative_to(self.root))
