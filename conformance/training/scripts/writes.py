@@ -35,7 +35,7 @@ class WriteWatch:
         sys.addaudithook(self._audit)
         hooks.wrap(torch, "save", self._save)  # it opens its file in C++
         hooks.wrap(os, "open", self._open)  # its audit event lacks the dir_fd
-        hooks.replace(os, "supports_dir_fd", os.supports_dir_fd | {os.open})
+        hooks.replace(os, "supports_dir_fd", os.supports_dir_fd | {os.open})  # libraries look it up there
         # Not noted as a write: only the folder shows whether this version of it writes in place or renames.
         watch_safetensors(hooks, partial(self._guarded, "open"))
         self._guard.install(hooks)
@@ -62,9 +62,12 @@ class WriteWatch:
         elif event == "os.symlink":
             self._note("rename", _at(args[2], args[1]))
         elif event in ("os.remove", "os.rmdir", "shutil.rmtree"):
-            self._guarded("rmtree" if event == "shutil.rmtree" else "remove", _at(args[1], args[0]))
-            if args[1] in _NO_FOLDER:  # else a step of an rmtree, which is noted as a whole
+            if event == "shutil.rmtree":
+                self._guarded("rmtree", _at(args[1], args[0]))
+            if args[1] in _NO_FOLDER:
                 self._note("remove", args[0])
+            else:  # mostly a step of an rmtree, which is noted as a whole
+                self._guarded("remove", _at(args[1], args[0]))
         elif event in ("os.utime", "os.chmod", "os.chown"):
             self._guarded("touch", _at(args[-1], args[0]))
         elif event == "os.mkdir":
