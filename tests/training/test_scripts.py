@@ -195,6 +195,9 @@ def test_writes_through_links_stay_in_the_scratch_folder(project):
         "os.utime(file); torch.save(1, file)",
         "os.chmod(file, 0o600); torch.save(1, file)",
         "os.link(file, f'{file}.{os.getpid()}'); torch.save(1, file)",
+        "os.link(file, link := f'link{os.getpid()}'); torch.save(1, link)",
+        "os.link(file, link := f'{file}.{os.getpid()}'); open(link, 'w')",
+        "shutil.move(os.path.dirname(file), 'old')",
         "os.remove('best.pt', dir_fd=os.open(os.path.dirname(file), os.O_RDONLY))",
         "os.replace('log.txt', 'best.pt', dst_dir_fd=os.open(os.path.dirname(file), os.O_RDONLY))",
         "os.open('best.pt', os.O_WRONLY | os.O_TRUNC, dir_fd=os.open(os.path.dirname(file), os.O_RDONLY))",
@@ -230,6 +233,53 @@ def test_a_file_is_still_guarded_after_an_append(project):
     with pytest.raises(UsageError, match="would overwrite or remove"):
         check_script("mine.py", str(log), **SMALL)
     assert log.read_text().startswith("weeks of training!")
+
+
+@pytest.mark.parametrize(
+    ("command", "statement"),
+    [("echo more >> $0", "open(file, 'w')"), ("cp $0 $0.new; mv $0.new $0", "os.remove(file)")],
+)
+def test_a_file_that_another_program_writes_meanwhile_is_not_destroyed(command, statement, project):
+    best = write(project / "data" / "best.pt", "weeks of training")
+    source = f"""
+    import os, subprocess, sys
+    file = sys.argv[1]
+    subprocess.run(["sh", "-c", {command!r}, file])
+    {statement}
+    """
+    write(project / "mine.py", source)
+    with pytest.raises(UsageError, match="would overwrite or remove"):
+        check_script("mine.py", str(best), world_sizes=[1])
+    assert best.read_text().startswith("weeks of training")
+
+
+def test_a_link_outside_the_scratch_folder_is_not_removed(project):
+    best, latest = write(project / "data" / "best.pt", "weeks of training"), project / "data" / "latest"
+    latest.symlink_to(best)
+    write(project / "mine.py", "import os, sys\nos.remove(sys.argv[1])")
+    with pytest.raises(UsageError, match="would overwrite or remove"):
+        check_script("mine.py", str(latest), **SMALL)
+    assert latest.readlink() == best
+
+
+def test_a_script_may_move_and_remove_what_it_made_elsewhere(project, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    old = write(elsewhere / "old", "weeks of training")
+    writes = """
+    import os, shutil, subprocess, tempfile
+    draft = tempfile.mkdtemp(dir=sys.argv[1])
+    subprocess.run(["sh", "-c", "echo unseen > $0/built", draft])
+    os.link(f"{sys.argv[1]}/old", f"{draft}/linked")
+    os.rename(draft, final := f"{draft}.done")
+    open(f"{final}/built", "w").write("changed")
+    os.symlink(final, latest := f"{draft}.latest")
+    os.remove(latest)
+    shutil.rmtree(final)
+    """
+    write(project / "mine.py", TINY + writes)
+    result = result_of(check_script, "mine.py", str(elsewhere), only="ranks", **SMALL)
+    assert "they drift apart" in result.properties["ranks"].text  # so it ran to its end
+    assert (list(elsewhere.iterdir()), old.read_text()) == ([old], "weeks of training")
 
 
 def test_a_script_may_add_to_a_log_and_a_database_elsewhere(project):

@@ -10,40 +10,51 @@ from typing import Any
 from conformance.record.hooks import Hooks, users_line
 
 from .assignment import Assignment
-from .earlier import EarlierFiles
+from .users_files import UsersFiles
+
+_ON_THE_NAME = ("rename", "remove", "mkdir")  # these do not follow a link
+_CREATING = ("open", "append", "database", "rename", "mkdir")
+_DESTROYING = ("open", "rename", "remove", "rmtree")
 
 
 class FileGuard:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._workspace = assignment, assignment.workspace
-        self._earlier = EarlierFiles(assignment.workspace)
+        self._users_files = UsersFiles(assignment.workspace)
         self._realpath = os.path.realpath
 
     def install(self, hooks: Hooks) -> None:
         hooks.wrap(os.path, "realpath", self._resolve_in_scratch)
 
     def before(self, kind: str, path: Path) -> None:
-        """`kind` is that of a `Write`, or "append", "database", "touch" (of metadata), "mkdir" or "rmtree"."""
-        self._workspace.make_writable(path, is_opened=kind not in ("rename", "remove", "mkdir"))
-        if kind == "mkdir":
-            return
-        if kind in ("rename", "remove"):
-            files = [Path(self._realpath(path.parent), path.name)]
-        elif kind == "rmtree":
-            files = [Path(folder, name) for folder, _, names in os.walk(self._realpath(path)) for name in names]
-        else:
-            files = [Path(self._realpath(path))]
-        for file in filter(self._is_outside, files):
-            if kind in ("append", "database", "touch"):
-                self._earlier.remember(file, keeps_copy=kind == "append")
-            elif self._earlier.has_content(file):
-                self._assignment.refuse(
-                    f"the script would overwrite or remove {file} ({users_line()}), outside the scratch folder. "
-                    "The file is unchanged: give the script {folder} or a relative path for its output"
-                )
+        """`kind` is that of a `Write`, or "append", "database", "touch" (of metadata), "link", "mkdir" or "rmtree"."""
+        self._workspace.make_writable(path, is_opened=kind not in _ON_THE_NAME)
+        for file in filter(self._is_outside, self._files_reached(kind, path)):
+            if file in self._users_files:
+                self._protect(kind, file)
+            elif kind in _CREATING:
+                self._users_files.note_created(file)
             if kind in ("open", "rename"):
                 with self._assignment.written_outside.open("ab") as listing:
                     listing.write(bytes(file) + b"\0")
+
+    def _files_reached(self, kind: str, path: Path) -> list[Path]:
+        if kind in _ON_THE_NAME:
+            return [Path(self._realpath(path.parent), path.name)]
+        if kind == "rmtree":
+            return [Path(folder, name) for folder, _, names in os.walk(self._realpath(path)) for name in names]
+        return [self._users_files.original_of(Path(self._realpath(path)))]
+
+    def _protect(self, kind: str, file: Path) -> None:
+        if kind == "append":
+            self._users_files.keep_copy(file)
+        elif kind == "link":
+            self._users_files.note_linked(file)
+        elif kind in _DESTROYING:
+            self._assignment.refuse(
+                f"the script would overwrite or remove {file} ({users_line()}), outside the scratch folder. "
+                "The file is unchanged: give the script {folder} or a relative path for its output"
+            )
 
     def _resolve_in_scratch(self, original: Callable[..., Any], path: Any, **options: Any) -> Any:
         """The scratch folder's links stand for files of its own, so they must not lead the script out of it."""

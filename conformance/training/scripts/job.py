@@ -15,7 +15,7 @@ from conformance.record import records
 from ..driver import BrokeDown
 from ..layout import counted
 from .assignment import Assignment, Raised
-from .earlier import EarlierFiles
+from .users_files import UsersFiles
 
 _GRACE_SECONDS = 0.5  # for the peers of a rank that failed
 _REFUSAL_SECONDS = 5  # the same at a restart, where it matters whether all of them raise
@@ -44,7 +44,7 @@ def run(launcher: Launcher, assignment: Assignment, timeout: float) -> None:
     """Raises `BrokeDown` unless every rank has finished its record."""
     layout, start = assignment.plan.layout, assignment.plan.start
     with contextlib.ExitStack() as stack:
-        stack.callback(EarlierFiles(assignment.workspace).require_intact)  # when all ranks have ended
+        stack.callback(UsersFiles(assignment.workspace).require_intact)  # when all ranks have ended
         agent = launcher.start(0)
         stack.callback(agent.end)
         port = _ask(agent, partial(_host_store, launcher.address()))

@@ -54,10 +54,13 @@ class WriteWatch:
             if args[2] & _WRITING:
                 self._note(_kind_of_open(args[2]), args[0])
         elif event == "os.rename":
-            self._note("remove", _at(args[2], args[0]))
+            source = _at(args[2], args[0])
+            if os.path.isdir(source) and not os.path.islink(source):
+                self._guarded("rmtree", source)  # all files in it go too
+            self._note("remove", source)
             self._note("rename", _at(args[3], args[1]))
         elif event == "os.link":
-            self._guarded("touch", _at(args[2], args[0]))
+            self._guarded("link", _at(args[2], args[0]))
             self._note("rename", _at(args[3], args[1]))
         elif event == "os.symlink":
             self._note("rename", _at(args[2], args[1]))
