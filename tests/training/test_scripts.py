@@ -253,6 +253,20 @@ def test_a_file_that_another_program_writes_meanwhile_is_not_destroyed(command, 
     assert best.read_text().startswith("weeks of training")
 
 
+def test_a_file_that_another_program_moves_to_the_scripts_folder_is_not_destroyed(project):
+    best, backup = write(project / "data" / "old" / "best.pt", "weeks of training"), project / "data" / "backup"
+    source = """
+    import os, shutil, subprocess, sys
+    os.mkdir(sys.argv[2])
+    subprocess.run(["mv", *sys.argv[1:]])
+    shutil.rmtree(sys.argv[2])
+    """
+    write(project / "mine.py", source)
+    with pytest.raises(UsageError, match="would overwrite or remove"):
+        check_script("mine.py", str(best.parent), str(backup), world_sizes=[1])
+    assert (backup / "old" / "best.pt").read_text() == "weeks of training"
+
+
 def test_a_link_outside_the_scratch_folder_is_not_removed(project):
     best, latest = write(project / "data" / "best.pt", "weeks of training"), project / "data" / "latest"
     latest.symlink_to(best)

@@ -32,13 +32,13 @@ class UsersFiles:
             return False
         if status.st_size == 0 or not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return False
-        if status.st_ctime <= self._workspace.began:
+        if status.st_ctime <= self._workspace.began:  # even if another program has moved it to the script's folder
             return True
         return not any(self._mark_of(place).exists() for place in (file, *file.parents))
 
     def note_created(self, path: Path) -> None:
-        """In a rank, before the script writes to `path`."""
-        if not os.path.isdir(path) and path not in self:
+        """In a rank, before the script writes to a `path` that is not the user's."""
+        if not os.path.isdir(path):
             self._created.mkdir(exist_ok=True)
             self._mark_of(path).touch()
 

@@ -74,7 +74,7 @@ class WriteWatch:
         elif event in ("os.utime", "os.chmod", "os.chown"):
             self._guarded("touch", _at(args[-1], args[0]))
         elif event == "os.mkdir":
-            self._note("mkdir", _at(args[2], args[0]))
+            self._guarded("mkdir", _at(args[2], args[0]))
         elif event == "os.truncate":
             self._guarded("open", args[0])
             self._note("append", args[0])  # in the output folder, it cuts a log back
@@ -95,7 +95,7 @@ class WriteWatch:
 
     def _note(self, kind: str, file: Any) -> None:
         path = self._guarded(kind, file)
-        if path is not None and path.is_relative_to(self._output) and kind != "mkdir":
+        if path is not None and path.is_relative_to(self._output):
             path = path.relative_to(self._output)
             if kind in ("append", "database"):
                 self.appended.add(path)
